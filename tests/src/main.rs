@@ -1,0 +1,5 @@
+//! The `testbed` program under another name: Cargo builds only a package's own binaries for its tests.
+
+fn main() -> std::process::ExitCode {
+    testbed::main()
+}

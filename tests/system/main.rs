@@ -1,0 +1,10 @@
+mod aws;
+mod command;
+mod daily;
+mod fleet;
+mod layers;
+mod lifecycle;
+mod sandbox;
+mod services;
+mod support;
+mod worktree;
