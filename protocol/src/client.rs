@@ -1,0 +1,189 @@
+//! The API's client: signs each call, and repeats it through throttling and lost replies.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use http::StatusCode;
+use reqwest::Url;
+
+use crate::api::{Call, LOCAL_BOX_HEADER, VERSION_HEADER};
+use crate::aws::Identity;
+use crate::{BoxId, Problem, VERSION};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Just above the 30 s at which API Gateway cuts a request.
+const CALL_TIMEOUT: Duration = Duration::from_secs(32);
+const TRIES: u32 = 6;
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Debug)]
+pub enum CallError {
+    /// The control plane, or IAM before it, answered no.
+    Refused(Problem),
+    /// There was no answer. The call may or may not have taken effect.
+    Silent(Problem),
+}
+
+impl From<CallError> for anyhow::Error {
+    fn from(error: CallError) -> Self {
+        let (CallError::Refused(problem) | CallError::Silent(problem)) = error;
+        problem.into()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Client {
+    http: reqwest::Client,
+    /// With no trailing slash.
+    base: String,
+    /// How users name this fleet.
+    endpoint: String,
+    proof: Proof,
+}
+
+/// How the control plane learns who calls.
+#[derive(Clone, Debug)]
+enum Proof {
+    Signature {
+        identity: Arc<Identity>,
+        region: Option<String>,
+    },
+    Socket {
+        as_box: Option<BoxId>,
+    },
+}
+
+impl Client {
+    /// A client of the stack at `endpoint`.
+    pub fn remote(endpoint: &str, identity: Arc<Identity>) -> anyhow::Result<Self> {
+        let bad = |why: String| {
+            let hint = "use the `endpoint` line that `cargo xtask deploy` printed";
+            Problem::new(format!("the endpoint {endpoint:?} {why}"), hint)
+        };
+        let url = Url::parse(endpoint).map_err(|error| bad(format!("is not a URL: {error}")))?;
+        let host = url.host_str().unwrap_or_default();
+        let loopback = matches!(host, "127.0.0.1" | "localhost" | "[::1]");
+        if !(url.scheme() == "https" || url.scheme() == "http" && loopback) {
+            return Err(bad("is not https".into()).into());
+        }
+        let region = host
+            .split_once(".execute-api.")
+            .and_then(|(_, rest)| rest.split('.').next());
+        let base = url.as_str().trim_end_matches('/').to_owned();
+        Ok(Self {
+            http: http_client().build()?,
+            endpoint: base.clone(),
+            base,
+            proof: Proof::Signature {
+                identity,
+                region: region.map(str::to_owned),
+            },
+        })
+    }
+
+    /// A client of the local control plane: its user, or one of its boxes.
+    pub fn local(socket: &Path, as_box: Option<BoxId>) -> anyhow::Result<Self> {
+        // With no roots to load, the client is ready at once.
+        let http = http_client()
+            .unix_socket(socket)
+            .tls_certs_only([])
+            .no_proxy()
+            .build()?;
+        let endpoint = format!("unix:{}", socket.display());
+        Ok(Self {
+            http,
+            base: "http://local".into(),
+            endpoint,
+            proof: Proof::Socket { as_box },
+        })
+    }
+
+    pub fn endpoint(&self) -> &str {
+        &self.endpoint
+    }
+
+    pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, CallError> {
+        let mut pause = FIRST_PAUSE;
+        for _ in 1..TRIES {
+            match self.call_once(call).await {
+                Err(CallError::Silent(_)) => {}
+                answer => return answer,
+            }
+            tokio::time::sleep(pause.mul_f32(0.5 + fastrand::f32())).await;
+            pause *= 2;
+        }
+        self.call_once(call).await
+    }
+
+    pub async fn call_once<C: Call>(&self, call: &C) -> Result<C::Reply, CallError> {
+        let request = self.request(call).await;
+        let request = request.map_err(|error| CallError::Refused(Problem::of(&error)))?;
+        let silent = |error: anyhow::Error| {
+            CallError::Silent(Problem::new(
+                format!("no answer from {}: {error:#}", self.endpoint),
+                "check the network and the endpoint; `testbed doctor` tests both",
+            ))
+        };
+        let unsent = |error: reqwest::Error| silent(error.without_url().into());
+        let response = self.http.execute(request).await.map_err(unsent)?;
+        let status = response.status();
+        let body = response.bytes().await.map_err(unsent)?;
+        if status.is_success() {
+            serde_json::from_slice(&body).map_err(|error| silent(error.into()))
+        } else if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
+            Err(silent(anyhow!("{status}")))
+        } else {
+            Err(CallError::Refused(refusal(status, &body)))
+        }
+    }
+
+    async fn request<C: Call>(&self, call: &C) -> anyhow::Result<reqwest::Request> {
+        let mut request = http::Request::post(format!("{}{}", self.base, C::PATH))
+            .header(http::header::CONTENT_TYPE, "application/json")
+            .header(VERSION_HEADER, VERSION)
+            .body(serde_json::to_vec(call)?)?;
+        match &self.proof {
+            Proof::Signature { identity, region } => {
+                let region = match region {
+                    Some(region) => region.clone(),
+                    None => identity.region().await.context(Problem::new(
+                        "the endpoint names no AWS region",
+                        "set AWS_REGION to the stack's region",
+                    ))?,
+                };
+                identity.sign(&mut request, "execute-api", &region).await?;
+            }
+            Proof::Socket { as_box: Some(id) } => {
+                request
+                    .headers_mut()
+                    .insert(LOCAL_BOX_HEADER, id.as_str().parse()?);
+            }
+            Proof::Socket { as_box: None } => {}
+        }
+        Ok(request.try_into()?)
+    }
+}
+
+/// The start of every HTTP client that testbed makes: our TLS provider, and bounded waits.
+pub fn http_client() -> reqwest::ClientBuilder {
+    crate::tls::install_provider();
+    reqwest::Client::builder()
+        .connect_timeout(CONNECT_TIMEOUT)
+        .timeout(CALL_TIMEOUT)
+        .redirect(reqwest::redirect::Policy::none())
+}
+
+/// API Gateway's own refusals have a `message` too, but never a hint.
+fn refusal(status: StatusCode, body: &[u8]) -> Problem {
+    let said = serde_json::from_slice(body).unwrap_or_else(|_| Problem::plain(status.to_string()));
+    match status {
+        _ if said.hint.is_some() => said,
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Problem::new(
+            format!("AWS refused the call: {said}"),
+            "if your credentials have expired, run `aws sso login`; else ask for the callers' policy",
+        ),
+        _ => said,
+    }
+}
