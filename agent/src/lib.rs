@@ -1,3 +1,4 @@
+pub mod crash;
 pub mod disk;
 pub mod health;
 pub mod layers;

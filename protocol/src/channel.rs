@@ -79,7 +79,7 @@ pub enum ToCaller {
     Released {
         reason: String,
     },
-    /// The box has the whole tree, and needs nothing more from a detached job's caller.
+    /// The box has the whole tree.
     Synced,
     /// A line of testbed's own about the job's progress.
     Notice(String),
