@@ -60,6 +60,10 @@ pub struct Setup {
     pub inputs: Vec<String>,
     /// The grants whose secrets set-up gets.
     pub secrets: Vec<String>,
+    #[serde(with = "humantime_serde")]
+    pub timeout: Duration,
+    /// Which of Playwright's browsers to install. `None` is its default set.
+    pub browsers: Option<Vec<String>>,
     /// Whether the project's own lifecycle scripts run before each command.
     pub lifecycle_scripts: bool,
     /// Whether the project's jobs share a turbo cache.
@@ -73,6 +77,8 @@ impl Default for Setup {
             run: None,
             inputs: Vec::new(),
             secrets: Vec::new(),
+            timeout: crate::limits::SETUP_TIMEOUT,
+            browsers: None,
             lifecycle_scripts: true,
             turbo_cache: true,
         }
@@ -91,6 +97,8 @@ pub struct TerminalSize {
 pub struct JobEnv {
     /// Those that the caller named.
     pub named: BTreeMap<String, OsString>,
+    /// Those that `[setup]` names: all that set-up gets, and part of its layer's key.
+    pub setup: BTreeMap<String, OsString>,
     /// The caller's whole environment: sent in local mode only, used by the host runtime only.
     pub inherited: BTreeMap<String, OsString>,
 }

@@ -20,10 +20,18 @@ pub type BoxStream = tokio_rustls::server::TlsStream<TcpStream>;
 
 const CONNECT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(8);
 
+#[expect(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, but builds and starts quickly"
+)]
+fn provider() -> CryptoProvider {
+    ring::default_provider()
+}
+
 /// Makes ring the process's provider, for the libraries that ask for a default.
 pub fn install_provider() {
     // An error only says that it is installed already.
-    ring::default_provider().install_default().ok();
+    provider().install_default().ok();
 }
 
 /// A box's key and self-signed certificate.
@@ -50,11 +58,10 @@ impl BoxKey {
 
     pub fn acceptor(&self) -> anyhow::Result<TlsAcceptor> {
         let key = PrivatePkcs8KeyDer::from(self.key.clone());
-        let mut config =
-            rustls::ServerConfig::builder_with_provider(ring::default_provider().into())
-                .with_protocol_versions(&[&TLS13])?
-                .with_no_client_auth()
-                .with_single_cert(vec![self.certificate.clone().into()], key.into())?;
+        let mut config = rustls::ServerConfig::builder_with_provider(provider().into())
+            .with_protocol_versions(&[&TLS13])?
+            .with_no_client_auth()
+            .with_single_cert(vec![self.certificate.clone().into()], key.into())?;
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config).into())
     }
@@ -87,7 +94,7 @@ pub async fn connect(
     address: SocketAddr,
     certificate: Digest,
 ) -> Result<CallerStream, ConnectError> {
-    let provider = Arc::new(ring::default_provider());
+    let provider = Arc::new(provider());
     let config = rustls::ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&TLS13])
         .expect("ring speaks TLS 1.3")
