@@ -11,7 +11,14 @@ Resources:
       AttributeDefinitions:
         - { AttributeName: pk, AttributeType: S }
         - { AttributeName: sk, AttributeType: S }
+        - { AttributeName: created, AttributeType: "N" }
       KeySchema:
         - { AttributeName: pk, KeyType: HASH }
         - { AttributeName: sk, KeyType: RANGE }
+      GlobalSecondaryIndexes:
+        - IndexName: recent
+          KeySchema:
+            - { AttributeName: pk, KeyType: HASH }
+            - { AttributeName: created, KeyType: RANGE }
+          Projection: { ProjectionType: ALL }
       TimeToLiveSpecification: { AttributeName: expires, Enabled: true }
