@@ -1,1 +1,41 @@
-fn main() {}
+//! The project's chores, run as `cargo xtask VERB`.
+
+mod lab;
+mod lint;
+mod process;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run the tests that need Docker, XFS or emulators, in a lab of their own (needs root)
+    TestFull {
+        /// Passed to the test harness, such as a filter on names
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        harness: Vec<String>,
+    },
+    /// Keep a lab up between test runs (needs root)
+    #[command(subcommand)]
+    Lab(LabTask),
+    /// Check the template, scripts and workflows (needs root to install the linters)
+    Lint,
+}
+
+#[derive(Subcommand)]
+enum LabTask {
+    /// Start it afresh and print its variables: eval "$(cargo xtask lab up)"
+    Up,
+    /// Remove it, with every process that runs in it
+    Down,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::TestFull { harness } => lab::test_full(&harness),
+        Task::Lab(LabTask::Up) => lab::up(),
+        Task::Lab(LabTask::Down) => lab::down(),
+        Task::Lint => lint::run(),
+    }
+}
