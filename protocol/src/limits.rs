@@ -25,6 +25,8 @@ pub const RESULT_BYTES: u64 = 2 * GIB;
 /// Jobs that wait for a slot of one kind.
 pub const QUEUE: usize = 5000;
 pub const SHARDS: u32 = 64;
+/// Processes and threads in a job, with the containers that it starts.
+pub const PROCESSES: u64 = 8192;
 
 /// Bytes in one frame of the box channel.
 pub const FRAME_BYTES: usize = 8 * MIB as usize;
