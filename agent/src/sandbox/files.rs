@@ -62,6 +62,7 @@ fn copy_entry(source: &Path, target: &Path, owner: Option<(u32, u32)>) -> io::Re
     give(target, owner)
 }
 
+/// Makes `path` itself, and nothing below it, the `owner`'s if there is one.
 pub fn give(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
     owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)))
 }

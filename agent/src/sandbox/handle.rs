@@ -45,7 +45,17 @@ impl Sandbox {
     }
 
     pub fn image_digest(&self) -> Option<&str> {
-        self.container().map(|container| container.image.as_str())
+        self.container()
+            .map(|container| container.image.digest.as_str())
+    }
+
+    /// The value that the image gives the variable `name`.
+    pub fn image_var(&self, name: &str) -> Option<&str> {
+        self.container()?
+            .image
+            .env
+            .iter()
+            .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 
     /// Puts the job's id in the container's name, for people who look at the box.

@@ -35,6 +35,8 @@ fn expose<S: Serializer>(
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
+    /// What a message about its failure calls it.
+    pub name: String,
     pub argv: Vec<OsString>,
     /// Relative to the workspace, or absolute inside the sandbox.
     pub cwd: OsString,
@@ -53,11 +55,25 @@ impl Step {
     /// Runs `script` in the workspace's root.
     pub fn shell(script: &str, timeout: Duration, role: Role) -> Self {
         Self {
+            name: format!("`{}`", first_line(script)),
             argv: ["sh", "-c", script].map(OsString::from).into(),
             cwd: OsString::new(),
             timeout,
             role,
         }
+    }
+}
+
+fn first_line(script: &str) -> String {
+    let line: String = script
+        .chars()
+        .take_while(|character| !character.is_control())
+        .take(120)
+        .collect();
+    if line.len() < script.len() {
+        line + "..."
+    } else {
+        line
     }
 }
 

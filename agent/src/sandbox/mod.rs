@@ -42,7 +42,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use self::docker::Engine;
 pub use self::docker::{Container, bridge_options, change};
-pub use self::files::remove_tree;
+pub use self::files::{give, remove_tree};
 use self::folder::{Folder, Manifest, Phase, Runtime};
 pub use self::handle::Sandbox;
 pub use self::launch::{Ended, Launch, Role, Step};
@@ -169,7 +169,7 @@ impl Sandboxes {
 
     /// The id of an image's content. Pulls the image if the box lacks it.
     pub async fn image_digest(&self, image: &str) -> Result<String> {
-        self.0.engine.image_digest(image).await
+        Ok(self.0.engine.image(image).await?.digest)
     }
 
     /// Makes a sandbox that is ready to start. After an error or a drop, [`Self::destroy`] removes what was made.

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use testbed_protocol::{JobId, SandboxId, limits};
 
 use super::boot::{self, BOOT};
-use super::{Engine, VIEW, bridge_options, change, labelled};
+use super::{Engine, Image, VIEW, bridge_options, change, labelled};
 use crate::sandbox::cgroup::Cgroup;
 
 /// How long an init may take to connect before Docker is asked whether it has died.
@@ -25,8 +25,7 @@ const USUAL_BOOT: Duration = Duration::from_millis(500);
 /// All is decided before anything is made, so that it can be written down first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Container {
-    /// The digest of its image.
-    pub image: String,
+    pub image: Image,
     /// The name of its network, and its own name until it is adopted.
     pub network: String,
     /// Whatever carries these is removed with the sandbox.
@@ -45,7 +44,7 @@ pub struct Start<'a> {
 impl Engine {
     pub async fn plan(&self, id: &SandboxId, image: &str) -> Result<Container> {
         Ok(Container {
-            image: self.image_digest(image).await?,
+            image: self.image(image).await?,
             network: format!("testbed-{id}"),
             labels: labelled::labels(&self.settings.box_id, id),
             cgroup_parent: self
@@ -179,7 +178,7 @@ fn describe(
         ..Default::default()
     };
     ContainerCreateBody {
-        image: Some(container.image.clone()),
+        image: Some(container.image.digest.clone()),
         entrypoint: Some(init),
         working_dir: Some(VIEW.into()),
         user: Some(format!("{uid}:{gid}")),

@@ -16,6 +16,7 @@ use bollard::errors::Error;
 use bollard::models::SystemInfoCgroupDriverEnum;
 use bollard::query_parameters::{CreateImageOptions, InspectImageOptions};
 use futures::TryStreamExt;
+use serde::{Deserialize, Serialize};
 use testbed_protocol::Problem;
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
@@ -39,6 +40,13 @@ pub async fn change<T>(name: &str, call: impl Future<Output = T>) -> T {
     let answer = call.await;
     crash::point(&format!("after docker {name}"));
     answer
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Image {
+    pub digest: String,
+    /// Its own variables, as `NAME=VALUE`.
+    pub env: Vec<String>,
 }
 
 pub struct Engine {
@@ -113,7 +121,7 @@ impl Engine {
         self.settings.dir.join(".boot")
     }
 
-    pub async fn image_digest(&self, image: &str) -> Result<String> {
+    pub async fn image(&self, image: &str) -> Result<Image> {
         let docker = self.client().await?;
         let unusable = |cause: String| {
             Problem::new(
@@ -147,10 +155,14 @@ impl Engine {
             }
             found => found,
         };
-        found
-            .map_err(|error| unusable(error.to_string()))?
-            .id
-            .context("Docker gave an image no id")
+        let found = found.map_err(|error| unusable(error.to_string()))?;
+        Ok(Image {
+            digest: found.id.context("Docker gave an image no id")?,
+            env: found
+                .config
+                .and_then(|config| config.env)
+                .unwrap_or_default(),
+        })
     }
 }
 

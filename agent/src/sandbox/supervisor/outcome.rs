@@ -4,8 +4,6 @@ use testbed_protocol::{Outcome, Problem, limits};
 
 use crate::sandbox::{Role, Step};
 
-const SHOWN_CHARACTERS: usize = 120;
-
 #[derive(Clone, Copy, Debug)]
 pub enum StepEnd {
     Exited(u8),
@@ -19,7 +17,7 @@ pub enum StepEnd {
 pub fn judge(step: &Step, end: StepEnd, memory: u64) -> Option<Outcome> {
     let failed = |how: String| Outcome::SetupFailed {
         problem: Problem::new(
-            format!("`{}` {how}", shown(step)),
+            format!("{} {how}", step.name),
             "it runs before the command; see its output above",
         ),
     };
@@ -41,27 +39,4 @@ pub fn judge(step: &Step, end: StepEnd, memory: u64) -> Option<Outcome> {
             memory / limits::MIB
         )),
     })
-}
-
-/// The step on one short line, and a shell's script without the shell.
-fn shown(step: &Step) -> String {
-    let words: Vec<_> = step
-        .argv
-        .iter()
-        .map(|word| word.to_string_lossy())
-        .collect();
-    let text = match &words[..] {
-        [_, flag, script] if flag == "-c" => script.to_string(),
-        _ => words.join(" "),
-    };
-    let line: String = text
-        .chars()
-        .take_while(|character| !character.is_control())
-        .take(SHOWN_CHARACTERS)
-        .collect();
-    if line.len() < text.len() {
-        line + "..."
-    } else {
-        line
-    }
 }
