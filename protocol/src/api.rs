@@ -117,8 +117,15 @@ pub enum JobState {
         reason: String,
         #[serde(with = "humantime_serde")]
         poll_after: Duration,
+        /// No box for it is healthy, and none comes up.
+        #[serde(default)]
+        stranded: bool,
     },
     Leased(Lease),
+    /// It runs on the fallback's runners, at `url` once that is known.
+    Away {
+        url: Option<String>,
+    },
     Ended {
         verdict: Verdict,
         /// The box of its last attempt, if it had one.
@@ -171,7 +178,7 @@ pub struct Status {}
 pub struct FleetStatus {
     pub now: Timestamp,
     pub boxes: Vec<BoxStatus>,
-    /// In the order that they will be served.
+    /// In the order that they will be served: the first 1,000 of each kind.
     pub queue: Vec<JobSummary>,
     /// The scaler's latest, newest first.
     pub decisions: Vec<Decision>,
@@ -206,11 +213,12 @@ pub struct Decision {
     pub reason: String,
 }
 
-/// Frees a stuck slot, or all of a box's. The answer is the jobs that held them.
+/// Frees stuck slots. The answer is the jobs that this call ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unlock {
     pub box_id: BoxId,
-    pub slot: Option<SlotId>,
+    /// Named by their jobs, so that a repeated call cannot end the next job in the same slot.
+    pub jobs: Vec<JobId>,
 }
 
 /// An agent's first call, repeated after each restart. It keeps the box's leases.

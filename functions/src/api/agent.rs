@@ -1,0 +1,187 @@
+//! The calls of a box, each about that box alone.
+
+use anyhow::{Context, Result, bail, ensure};
+use testbed_protocol::api::{
+    Assignment, Ending, Heartbeat, Orders, Pull, Register, Registered, Report, Reported,
+};
+use testbed_protocol::{BoxId, Problem};
+
+use super::Handle;
+use crate::Control;
+use crate::events::Change;
+use crate::grants::Secrets;
+use crate::leases::Tries;
+use crate::model::{Agent, Beat, BoxRecord, BoxState, Job, Release, Stage};
+use crate::table::Write;
+
+impl Handle for Register {
+    type From = BoxId;
+
+    async fn handle(self, control: &Control, id: BoxId) -> Result<Registered> {
+        let agent = Some(Agent {
+            address: self.address,
+            certificate: self.certificate,
+            ami: self.ami,
+        });
+        let mut tries = Tries::default();
+        let (host, new) = loop {
+            tries.next().await?;
+            let known = control.table.get::<BoxRecord>(&id).await?;
+            let (write, host) = match &known {
+                Some(known) => {
+                    if let BoxState::Terminating { reason, .. } = &known.state {
+                        bail!(Problem::plain(format!(
+                            "box {id} is being terminated: {reason}"
+                        )));
+                    }
+                    let host = BoxRecord {
+                        agent: agent.clone(),
+                        ..(**known).clone()
+                    };
+                    (known.replace(&host), host)
+                }
+                None => {
+                    let groups = control.groups.describe().await?;
+                    let group = groups.iter().find(|group| group.live.contains(&id));
+                    let group = group.with_context(|| {
+                        Problem::plain(format!("box {id} is in neither of this fleet's groups"))
+                    })?;
+                    let host =
+                        BoxRecord::new(id.clone(), group.group, agent.clone(), control.now());
+                    (Write::create(&host), host)
+                }
+            };
+            let beat = Beat::new(id.clone(), self.vitals.clone(), &[], control.now());
+            if control
+                .table
+                .commit(&[write, Write::overwrite(&beat)])
+                .await?
+                .applied()
+            {
+                break (host, known.is_none());
+            }
+        };
+        control.hand_over().await;
+        if new {
+            control
+                .box_changed(&id, Change::Registered, "it has booted")
+                .await;
+        }
+        Ok(Registered {
+            slots: host
+                .slots
+                .iter()
+                .map(|slot| control.policy.slot(slot.id, slot.kind))
+                .collect(),
+            bucket: control.bucket.clone(),
+            infisical: control.secrets.as_ref().map(Secrets::infisical),
+            heartbeat: control.policy.heartbeat,
+        })
+    }
+}
+
+impl Handle for Heartbeat {
+    type From = BoxId;
+
+    async fn handle(self, control: &Control, id: BoxId) -> Result<Orders> {
+        let host = control.table.get::<BoxRecord>(&id).await?;
+        let host = host.with_context(|| Problem::plain(format!("box {id} is not registered")))?;
+        let beat = Beat::new(id, self.vitals, &self.layers, control.now());
+        control
+            .table
+            .commit(&[Write::overwrite(&beat)])
+            .await?
+            .applied();
+        let assignments: Vec<_> = host
+            .holders()
+            .map(|holder| holder.assignment.clone())
+            .collect();
+        let mut refused = self.holds;
+        refused.retain(|hold| {
+            assignments
+                .iter()
+                .all(|assignment| assignment.hold != *hold)
+        });
+        Ok(Orders {
+            assignments,
+            refused,
+        })
+    }
+}
+
+impl Handle for Pull {
+    type From = BoxId;
+
+    async fn handle(self, control: &Control, id: BoxId) -> Result<Assignment> {
+        let Self { hold, ticket } = self;
+        let refusal = |why| Problem::new(format!("job {} {why}", hold.job), "run it again");
+        let mut tries = Tries::default();
+        loop {
+            tries.next().await?;
+            let (job, host) = control.job_and_box(&id, &hold).await?;
+            let found = job.filter(|job| job.holds(&id, &hold)).zip(host);
+            let (job, host) = found.with_context(|| refusal("has no such lease on this box"))?;
+            let mut next_host = (*host).clone();
+            // The two reads can fall on either side of a commit.
+            let Some(holder) = next_host.holder_mut(&hold) else {
+                continue;
+            };
+            ensure!(
+                holder.assignment.ticket == ticket,
+                refusal("has another ticket")
+            );
+            holder.assignment.pulled = true;
+            let (assignment, now) = (holder.assignment.clone(), control.now());
+            let Stage::Offered { lease, .. } = &job.stage else {
+                return Ok(assignment);
+            };
+            ensure!(!job.expired(now), refusal("let its lease expire"));
+            let running = Job {
+                stage: Stage::Running {
+                    lease: lease.clone(),
+                },
+                started_at: Some(now),
+                attempts: job.attempts + 1,
+                ..(*job).clone()
+            };
+            if control
+                .table
+                .commit(&[job.replace(&running), host.replace(&next_host)])
+                .await?
+                .applied()
+            {
+                return Ok(assignment);
+            }
+        }
+    }
+}
+
+impl Handle for Report {
+    type From = BoxId;
+
+    async fn handle(self, control: &Control, id: BoxId) -> Result<Reported> {
+        let sick = matches!(
+            self.ending,
+            Ending::Refused {
+                unhealthy: true,
+                ..
+            }
+        );
+        let why = Release::Reported(self.ending);
+        let Some((job, released)) = control.release(&id, &self.hold, &why).await? else {
+            return Ok(Reported::Superseded);
+        };
+        if released {
+            tokio::join!(control.announce(&job), control.hand_over());
+            if sick {
+                control.wake_scaler(format!("box {id} refused a job")).await;
+            }
+        }
+        let accepted = job.reported.contains(&(id, self.hold));
+        Ok(if accepted {
+            Reported::Accepted
+        } else {
+            Reported::Superseded
+        })
+    }
+}
