@@ -1,1 +1,270 @@
+//! The disk guard: makes room before a disk fills, and says when a box has too little to work.
+//!
+//! It deletes no file itself. Each cache names what it can spare, and checks again under its own
+//! lock before it removes it, so nothing in use is ever touched.
 
+mod measure;
+mod plan;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use bollard::Docker;
+use bollard::query_parameters::{PruneContainersOptionsBuilder, PruneImagesOptions};
+use testbed_protocol::api::DiskUse;
+use tokio::sync::Mutex;
+
+use plan::Reason;
+pub use plan::{Evictable, EvictableKind};
+
+/// A removal can unpin others, as a seed does its content, so a sweep looks again.
+const PASSES: usize = 3;
+const PRUNE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Whatever keeps files that the box could do without. Both calls block.
+pub trait Cache: Send + Sync {
+    fn evictable(&self) -> Result<Vec<Evictable>>;
+    /// `false` if the item came into use meanwhile.
+    fn evict(&self, item: &Evictable) -> Result<bool>;
+}
+
+/// Whose disk it is.
+#[derive(Clone, Debug)]
+pub enum Scope {
+    /// The box's own: the volumes that hold these two folders.
+    Volumes { data: PathBuf, system: PathBuf },
+    /// The user's. Only `folder` is testbed's, and a full disk is no reason to refuse a job.
+    Budget { folder: PathBuf, bytes: u64 },
+}
+
+pub struct Guard {
+    scope: Scope,
+    caches: Vec<Arc<dyn Cache>>,
+    /// The size of a budgeted folder. Walking it is too slow to do before each job.
+    spent: AtomicU64,
+    sweeping: Mutex<()>,
+}
+
+impl Guard {
+    pub fn new(scope: Scope, caches: Vec<Arc<dyn Cache>>) -> Arc<Self> {
+        Arc::new(Self {
+            scope,
+            caches,
+            spent: AtomicU64::new(0),
+            sweeping: Mutex::new(()),
+        })
+    }
+
+    /// Whether the machine is testbed's alone.
+    pub fn is_dedicated(&self) -> bool {
+        matches!(self.scope, Scope::Volumes { .. })
+    }
+
+    /// The disk of the caches comes first. This takes microseconds.
+    pub fn usage(&self) -> Result<Vec<DiskUse>> {
+        Ok(match &self.scope {
+            Scope::Volumes { data, system } => vec![
+                measure::volume("data", data)?,
+                measure::volume("system", system)?,
+            ],
+            Scope::Budget { bytes, .. } => vec![DiskUse {
+                name: "budget".into(),
+                bytes_used: self.spent.load(Ordering::Relaxed).min(*bytes),
+                bytes_total: *bytes,
+                ..DiskUse::default()
+            }],
+        })
+    }
+
+    /// Why the box must take no job as its disks stand.
+    pub fn refusal(&self) -> Option<String> {
+        match self.usage().as_deref() {
+            Ok([data, system]) => plan::refusal(data, system),
+            Ok(_) => None,
+            Err(error) => Some(format!("{error:#}")),
+        }
+    }
+
+    pub fn needs_cleaning(&self) -> bool {
+        self.usage()
+            .is_ok_and(|disks| plan::needs_cleaning(&disks[0]))
+    }
+
+    /// Measures, and makes room if it must. A step that fails does not stop the others.
+    pub async fn sweep(self: &Arc<Self>, docker: Option<&Docker>) {
+        let _alone = self.sweeping.lock().await;
+        if let Some(docker) = docker
+            && self.is_dedicated()
+            && self
+                .usage()
+                .is_ok_and(|disks| disks.iter().any(plan::needs_cleaning))
+        {
+            prune(docker).await;
+        }
+        let guard = self.clone();
+        logged(
+            tokio::task::spawn_blocking(move || guard.shrink_caches())
+                .await
+                .context("the sweep failed"),
+        );
+    }
+
+    fn shrink_caches(&self) {
+        if let Scope::Budget { folder, .. } = &self.scope {
+            self.spent.store(measure::folder(folder), Ordering::Relaxed);
+        }
+        for _ in 0..PASSES {
+            if !self.needs_cleaning() || !self.pass() {
+                break;
+            }
+        }
+    }
+
+    /// Returns whether it removed anything.
+    fn pass(&self) -> bool {
+        let listed = self.caches.iter().flat_map(|cache| {
+            logged(cache.evictable())
+                .into_iter()
+                .flatten()
+                .map(move |item| (cache, item))
+        });
+        let (owners, items): (Vec<_>, Vec<_>) = listed.unzip();
+        let size = |item: &Evictable| measure::folder(&item.path);
+        let mut removed = false;
+        for (index, reason) in plan::removals(&items, size, SystemTime::now()) {
+            if reason == Reason::LeastRecentlyUsed && !self.needs_cleaning() {
+                break;
+            }
+            let item = &items[index];
+            let freed = if self.is_dedicated() { 0 } else { size(item) };
+            if logged(owners[index].evict(item)) == Some(true) {
+                tracing::info!(path = %item.path.display(), ?reason, "removed to make room");
+                let spent = self.spent.load(Ordering::Relaxed);
+                self.spent
+                    .store(spent.saturating_sub(freed), Ordering::Relaxed);
+                removed = true;
+            }
+        }
+        removed
+    }
+}
+
+/// Removes stopped containers and dangling images. A sandbox's containers, which its job may
+/// start again, are left for the sandbox's own clean-up.
+async fn prune(docker: &Docker) {
+    let docker = docker.clone().with_timeout(PRUNE_TIMEOUT);
+    let unowned = HashMap::from([("label!", vec![crate::services::postgres::BOX_LABEL])]);
+    let unowned = PruneContainersOptionsBuilder::new()
+        .filters(&unowned)
+        .build();
+    logged(
+        docker
+            .prune_containers(Some(unowned))
+            .await
+            .context("cannot remove stopped containers"),
+    );
+    logged(
+        docker
+            .prune_images(None::<PruneImagesOptions>)
+            .await
+            .context("cannot remove dangling images"),
+    );
+}
+
+fn logged<T>(result: Result<T>) -> Option<T> {
+    result
+        .inspect_err(|error| tracing::warn!("disk guard: {error:#}"))
+        .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use testbed_protocol::limits::MIB;
+
+    use super::*;
+
+    /// Files named for their age in hours.
+    struct Files(PathBuf);
+
+    fn ages(folder: &Path) -> Vec<u64> {
+        let names = fs::read_dir(folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name());
+        let mut ages: Vec<u64> = names
+            .map(|name| name.to_str().unwrap().parse().unwrap())
+            .collect();
+        ages.sort();
+        ages
+    }
+
+    impl Cache for Files {
+        fn evictable(&self) -> Result<Vec<Evictable>> {
+            let item = |age: u64| Evictable {
+                path: self.0.join(age.to_string()),
+                kind: EvictableKind::Built,
+                last_used: SystemTime::now() - Duration::from_hours(age),
+            };
+            Ok(ages(&self.0).into_iter().map(item).collect())
+        }
+
+        fn evict(&self, item: &Evictable) -> Result<bool> {
+            const IN_USE: &str = "99";
+            const BROKEN: &str = "98";
+            anyhow::ensure!(!item.path.ends_with(BROKEN));
+            Ok(!item.path.ends_with(IN_USE) && fs::remove_file(&item.path).is_ok())
+        }
+    }
+
+    /// What is left of 1 MiB files after a sweep.
+    async fn swept(budget: u64, files: &[u64]) -> Vec<u64> {
+        let folder = tempfile::tempdir().unwrap();
+        let noise: Vec<u8> = (0..MIB).map(|_| fastrand::u8(..)).collect();
+        for age in files {
+            let path = folder.path().join(age.to_string());
+            fs::write(&path, &noise).unwrap();
+        }
+        let scope = Scope::Budget {
+            folder: folder.path().into(),
+            bytes: budget * MIB,
+        };
+        let guard = Guard::new(scope, vec![Arc::new(Files(folder.path().into()))]);
+        guard.sweep(None).await;
+        assert_eq!(guard.refusal(), None);
+        let left = ages(folder.path());
+        guard.sweep(None).await;
+        assert_eq!(
+            ages(folder.path()),
+            left,
+            "a second sweep finds nothing to do"
+        );
+        left
+    }
+
+    #[tokio::test]
+    async fn with_room_to_spare_even_the_stale_stay() {
+        assert_eq!(swept(5, &[1, 2, 500]).await, [1, 2, 500]);
+    }
+
+    #[tokio::test]
+    async fn the_oldest_go_until_there_is_room() {
+        assert_eq!(swept(5, &[1, 2, 3, 4, 5]).await, [1, 2, 3]);
+    }
+
+    #[tokio::test]
+    async fn all_the_stale_go_once_cleaning_starts() {
+        assert_eq!(swept(5, &[1, 2, 400, 500]).await, [1, 2]);
+    }
+
+    #[tokio::test]
+    async fn what_is_in_use_or_cannot_be_removed_is_passed_over() {
+        assert_eq!(swept(5, &[1, 2, 98, 99]).await, [1, 98, 99]);
+        assert_eq!(swept(1, &[1, 98, 99]).await, [98, 99]);
+    }
+}

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 use super::forms;
 
@@ -105,7 +105,11 @@ impl Patterns {
         sorted.dedup();
         Some(Self {
             longest: sorted.iter().map(Vec::len).max()?,
-            matcher: AhoCorasick::new(&sorted).expect("secrets are far smaller than 2 GB"),
+            // A DFA would take a kilobyte for each byte of a pattern.
+            matcher: AhoCorasick::builder()
+                .kind(Some(AhoCorasickKind::ContiguousNFA))
+                .build(&sorted)
+                .expect("secrets are far smaller than 2 GB"),
             sorted,
         })
     }
@@ -173,8 +177,8 @@ mod tests {
 
     const SECRET: &str = "hunter2-s3cr3t?>>";
 
-    fn masked<'a>(secrets: &[&str], writes: impl IntoIterator<Item = &'a [u8]>) -> String {
-        let mut masker = Masker::new(secrets.iter().copied());
+    fn masked<'a>(masker: &Masker, writes: impl IntoIterator<Item = &'a [u8]>) -> String {
+        let mut masker = masker.clone();
         let mut out = Vec::new();
         for write in writes {
             out.extend(masker.push(write).iter());
@@ -185,10 +189,10 @@ mod tests {
 
     /// Masks `text` whole, in two writes at every split point, and byte by byte.
     fn mask(secrets: &[&str], text: &str) -> String {
-        let text = text.as_bytes();
-        let whole = masked(secrets, text.chunks(1));
+        let (masker, text) = (Masker::new(secrets.iter().copied()), text.as_bytes());
+        let whole = masked(&masker, text.chunks(1));
         for at in 0..=text.len() {
-            assert_eq!(masked(secrets, [&text[..at], &text[at..]]), whole, "{at}");
+            assert_eq!(masked(&masker, [&text[..at], &text[at..]]), whole, "{at}");
         }
         whole
     }
@@ -299,13 +303,13 @@ mod tests {
                     true => "***",
                 })
                 .collect();
-            let secrets: Vec<_> = secrets.iter().map(String::as_str).collect();
-            prop_assert_eq!(masked(&secrets, writes.iter().map(String::as_bytes)), expected);
+            let masker = Masker::new(secrets.iter().map(String::as_str));
+            prop_assert_eq!(masked(&masker, writes.iter().map(String::as_bytes)), expected);
         }
 
         #[test]
         fn other_output_is_unchanged(writes in vec("([a-z]{55,80}|[\r\nhé ]){0,3}", 0..8)) {
-            prop_assert_eq!(masked(&[SECRET], writes.iter().map(String::as_bytes)), writes.concat());
+            prop_assert_eq!(masked(&Masker::new([SECRET]), writes.iter().map(String::as_bytes)), writes.concat());
         }
     }
 }
