@@ -72,6 +72,8 @@ pub enum ToCaller {
         wants_start: bool,
         /// How much stdin the job has taken already.
         stdin: u64,
+        /// The cursor at the end of the output so far.
+        output: u64,
     },
     /// The box will not talk about this job: a wrong ticket or version, or a lease that is not its own.
     Rejected(Problem),
