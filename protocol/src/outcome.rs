@@ -78,6 +78,9 @@ pub struct Verdict {
     /// The id of the tree that the box verified, if the sync got that far.
     #[serde(default)]
     pub tree: Option<String>,
+    /// What the sync took.
+    #[serde(default)]
+    pub bytes_sent: u64,
     /// Milliseconds in each phase on the box, in order.
     #[serde(default)]
     pub phases_ms: Vec<(String, u64)>,
@@ -94,6 +97,7 @@ impl From<Outcome> for Verdict {
         Self {
             outcome,
             tree: None,
+            bytes_sent: 0,
             phases_ms: Vec::new(),
             results: false,
             layer: None,

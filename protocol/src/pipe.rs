@@ -35,6 +35,13 @@ pub fn pipe() -> (Pipe, Frames) {
     (pipe, Frames { to_pipe, from_pipe })
 }
 
+impl Pipe {
+    /// Whether the connection has ended, which then explains any failure of the sync.
+    pub fn is_broken(&self) -> bool {
+        self.outgoing.is_closed() || self.incoming.is_closed()
+    }
+}
+
 fn broken() -> io::Error {
     io::Error::new(
         io::ErrorKind::ConnectionAborted,
