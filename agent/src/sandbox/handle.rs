@@ -32,6 +32,10 @@ impl Sandbox {
         &self.id
     }
 
+    pub fn sandboxes(&self) -> &Sandboxes {
+        &self.sandboxes
+    }
+
     pub fn spec(&self) -> &SandboxSpec {
         &self.manifest.spec
     }
@@ -156,15 +160,8 @@ impl Sandbox {
         }
     }
 
-    /// Whom the job runs as, where a root agent has to give it its files.
     fn user(&self) -> Option<(u32, u32)> {
-        self.sandboxes.owner().map(|owner| {
-            if self.container().is_some() {
-                owner
-            } else {
-                (0, 0)
-            }
-        })
+        self.sandboxes.user(self.spec())
     }
 
     /// Starts the steps, unless they have been started or stopped before. An error means that they never will be.

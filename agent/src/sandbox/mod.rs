@@ -9,6 +9,7 @@
 //! A sandbox is made before its job is known, runs one launch, and is never reused. All that it consists of
 //! lies in its folder or carries its label, so any later agent can take it over or remove it.
 
+mod abilities;
 mod cgroup;
 mod docker;
 mod files;
@@ -40,8 +41,9 @@ use serde::{Deserialize, Serialize};
 use testbed_protocol::{BoxId, Outcome, SandboxId};
 use tokio::sync::OwnedMutexGuard;
 
+use self::abilities::Abilities;
 use self::docker::Engine;
-pub use self::docker::{Container, bridge_options, change};
+pub use self::docker::{BOX_LABEL, Container, bridge_options, change};
 pub use self::files::{give, remove_tree};
 use self::folder::{Folder, Manifest, Phase, Runtime};
 pub use self::handle::Sandbox;
@@ -66,7 +68,7 @@ pub struct Settings {
     pub host_path: PathBuf,
     /// As in `DOCKER_HOST`. `None` is Docker's own default.
     pub docker_host: Option<String>,
-    /// Addresses that no container of a job may reach.
+    /// Addresses that no container of a job may reach. With any, nor may it reach the box but at its own gateway.
     pub blocked: Vec<Ipv4Addr>,
     /// Between the signal that stops a job and the kill.
     pub grace: Duration,
@@ -89,33 +91,6 @@ struct Shared {
     abilities: Abilities,
     engine: Engine,
     turns: Mutex<HashMap<SandboxId, Weak<tokio::sync::Mutex<()>>>>,
-}
-
-/// What this agent may do on this machine, found by trying.
-#[derive(Clone, Copy, Debug)]
-struct Abilities {
-    mount: bool,
-    namespaces: bool,
-}
-
-impl Abilities {
-    async fn probe(settings: &Settings) -> Result<Self> {
-        let scratch = settings.dir.join(".probe");
-        mounts::unmount(&Folder(scratch.clone()).view())?;
-        remove_tree(&scratch).await?;
-        // On a full disk this fails, rather than the probe: that would look like a lack of rights.
-        fs::create_dir(&scratch)?;
-        let mount = mounts::probe(&scratch);
-        let mut helper = process::helper(process::PROBE);
-        helper.arg(&settings.host_path).current_dir(&scratch);
-        let namespaces = process::run(&mut helper.into()).await;
-        tracing::info!(?mount, ?namespaces, "probed what sandboxes may use");
-        remove_tree(&scratch).await?;
-        Ok(Self {
-            mount: mount.is_ok(),
-            namespaces: namespaces.is_ok(),
-        })
-    }
 }
 
 impl Sandboxes {
@@ -157,6 +132,12 @@ impl Sandboxes {
     /// Who must own a job's files, if not the agent's own user.
     pub fn owner(&self) -> Option<(u32, u32)> {
         rustix::process::geteuid().is_root().then_some(JOB_USER)
+    }
+
+    /// Whom a job runs as, where a root agent has to give it its files.
+    fn user(&self, spec: &SandboxSpec) -> Option<(u32, u32)> {
+        self.owner()
+            .map(|owner| if spec.image.is_some() { owner } else { (0, 0) })
     }
 
     pub async fn docker(&self) -> Result<bollard::Docker> {
@@ -208,6 +189,11 @@ impl Sandboxes {
             .try_for_each(|path| files::make_folder(path))?;
         if self.can_mount() {
             mounts::share(&folder.view()).context("cannot mount its folder")?;
+        } else {
+            for path in [WORKSPACE, HOME].map(|name| folder.view().join(name)) {
+                files::make_folder(&path)?;
+                give(&path, self.user(&manifest.spec))?;
+            }
         }
         let link = Link::spawn(&folder, &id)
             .await

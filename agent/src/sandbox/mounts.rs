@@ -12,8 +12,9 @@ use rustix::io::Errno;
 use rustix::mount::{
     self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
+use testbed_protocol::limits::MIB;
 
-use super::files::make_folder;
+use super::files::{make_folder, remove_tree};
 
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -108,21 +109,29 @@ pub fn unmount(target: &Path) -> Result<()> {
     }
 }
 
-/// Tries every kind of mount in the empty folder `scratch`. Rights, the kernel and the file system all have a say.
-pub fn probe(scratch: &Path) -> Result<()> {
-    let [view, lower, upper, work] =
-        ["view", "lower", "upper", "work"].map(|name| scratch.join(name));
-    [&view, &lower, &upper]
-        .into_iter()
-        .try_for_each(|folder| make_folder(folder))?;
+/// Tries every kind of mount in the folder `scratch`. Rights, the kernel and the file system all have a say.
+pub async fn probe(scratch: &Path) -> Result<()> {
+    let [view, files] = ["view", "files"].map(|name| scratch.join(name));
+    make_folder(&view)?;
+    unmount(&view)?;
+    remove_tree(&files).await?;
     share(&view)?;
-    let tried = (|| {
-        let [bound, merged] = ["bound", "merged"].map(|name| view.join(name));
-        make_folder(&bound).and(make_folder(&merged))?;
-        bind(&lower, &bound, true)?;
-        overlay(&[lower], &upper, &work, &merged)?;
-        // On some file systems an overlay mounts, but read-only.
-        Ok(make_folder(&merged.join("written"))?)
-    })();
-    unmount(&view).and(tried)
+    let tried = try_mounts(&view, &files);
+    unmount(&view)?;
+    // A full disk must not pass for a lack of rights.
+    let room = rustix::fs::statvfs(scratch)?;
+    let full = room.f_bavail * room.f_frsize < 16 * MIB || (room.f_files > 0 && room.f_favail < 16);
+    if full { Ok(()) } else { tried }
+}
+
+fn try_mounts(view: &Path, files: &Path) -> Result<()> {
+    let [lower, upper, work] = ["lower", "upper", "work"].map(|name| files.join(name));
+    let [bound, merged] = ["bound", "merged"].map(|name| view.join(name));
+    [files, &lower, &upper, &bound, &merged]
+        .into_iter()
+        .try_for_each(make_folder)?;
+    bind(&lower, &bound, true)?;
+    overlay(&[lower], &upper, &work, &merged)?;
+    // On some file systems an overlay mounts, but read-only.
+    Ok(make_folder(&merged.join("written"))?)
 }

@@ -8,10 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD};
-
 use super::{USER, VIEW};
-use crate::sandbox::files::{ignore_missing, make_folder};
+use crate::sandbox::files::make_folder;
 use crate::sandbox::{HOME, JOB_USER, process};
 
 /// Where a container sees the folder.
@@ -36,10 +34,7 @@ pub fn install(folder: &Path) -> io::Result<Vec<String>> {
     );
     let group = format!("root:x:0:\ntty:x:5:\n{USER}:x:{gid}:\nnogroup:x:65534:\n");
     for (name, content) in [("passwd", passwd), ("group", group)] {
-        replace(folder, name.as_ref(), |new| {
-            fs::write(new, content)?;
-            fs::set_permissions(new, Permissions::from_mode(0o644))
-        })?;
+        replace(&folder.join(name), 0o644, |new| fs::write(new, content))?;
     }
 
     let mut argv = Vec::new();
@@ -47,7 +42,7 @@ pub fn install(folder: &Path) -> io::Result<Vec<String>> {
     let loader_address = unsafe { libc::getauxval(libc::AT_BASE) };
     for (address, library) in loaded_libraries() {
         let name = library.file_name().unwrap_or_default();
-        replace(folder, name, |new| duplicate(&library, new))?;
+        replace(&folder.join(name), 0o755, |new| fs::copy(&library, new))?;
         if address == loader_address {
             argv = vec![
                 format!("{BOOT}/{}", name.display()),
@@ -56,34 +51,23 @@ pub fn install(folder: &Path) -> io::Result<Vec<String>> {
             ];
         }
     }
-    replace(folder, "init".as_ref(), |new| {
-        duplicate("/proc/self/exe".as_ref(), new)
+    replace(&folder.join("init"), 0o755, |new| {
+        fs::copy("/proc/self/exe", new)
     })?;
     argv.extend([format!("{BOOT}/init"), process::INIT.into()]);
     Ok(argv)
 }
 
 /// By a rename, because the containers of an earlier agent may still run from the old file.
-fn replace(
-    folder: &Path,
-    name: &OsStr,
-    make: impl FnOnce(&Path) -> io::Result<()>,
+fn replace<T>(
+    path: &Path,
+    mode: u32,
+    write: impl FnOnce(&Path) -> io::Result<T>,
 ) -> io::Result<()> {
-    let new = folder.join("new");
-    ignore_missing(fs::remove_file(&new))?;
-    make(&new)?;
-    fs::rename(&new, folder.join(name))?;
-    // Renaming one link of a file over another does nothing.
-    ignore_missing(fs::remove_file(&new))
-}
-
-fn duplicate(source: &Path, target: &Path) -> io::Result<()> {
-    let public = source.metadata()?.permissions().mode() & 0o005 == 0o005;
-    if public && rustix::fs::linkat(CWD, source, CWD, target, AtFlags::SYMLINK_FOLLOW).is_ok() {
-        return Ok(());
-    }
-    fs::copy(source, target)?;
-    fs::set_permissions(target, Permissions::from_mode(0o755))
+    let new = path.with_file_name("new");
+    write(&new)?;
+    fs::set_permissions(&new, Permissions::from_mode(mode))?;
+    fs::rename(&new, path)
 }
 
 /// Each library's address, and its path under the name that the loader looks for.

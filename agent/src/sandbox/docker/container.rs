@@ -18,6 +18,7 @@ use testbed_protocol::{JobId, SandboxId, limits};
 use super::boot::{self, BOOT};
 use super::{Engine, Image, VIEW, bridge_options, change, labelled};
 use crate::sandbox::cgroup::Cgroup;
+use crate::sandbox::{HOME, WORKSPACE};
 
 /// How long an init may take to connect before Docker is asked whether it has died.
 const USUAL_BOOT: Duration = Duration::from_millis(500);
@@ -66,13 +67,11 @@ impl Engine {
         let network = NetworkCreateRequest {
             name: name.clone(),
             labels: Some(container.labels.clone()),
-            options: Some(bridge_options(name)),
+            options: Some(bridge_options(self.settings.box_id.as_str(), name)),
             enable_ipv6: Some(false),
             ..Default::default()
         };
-        change("create network", docker.create_network(network))
-            .await
-            .context("cannot create its network")?;
+
         let options = CreateContainerOptions {
             name: Some(name.clone()),
             ..Default::default()
@@ -83,12 +82,16 @@ impl Engine {
             &self.boot_folder(),
             self.prepared().await?.init.clone(),
         );
-        change(
-            "create container",
-            docker.create_container(Some(options), body),
-        )
-        .await
-        .context("cannot create its container")?;
+        // Docker looks for a container's network only at the start.
+        let (network, created) = tokio::join!(
+            change("create network", docker.create_network(network)),
+            change(
+                "create container",
+                docker.create_container(Some(options), body)
+            ),
+        );
+        network.context("cannot create its network")?;
+        created.context("cannot create its container")?;
         change("start container", docker.start_container(name, None))
             .await
             .context("cannot start its container")?;
@@ -147,14 +150,27 @@ fn describe(
         }),
         ..bind(start.view, VIEW)
     };
+    // Without the agent's mounts the job owns its view. As mount points, these cannot be swapped for links.
+    let pinned = [WORKSPACE, HOME]
+        .into_iter()
+        .filter(|_| !start.slave)
+        .map(|name| Mount {
+            read_only: None,
+            ..bind(&start.view.join(name), &format!("{VIEW}/{name}"))
+        });
     let (memory, (uid, gid)) = (Some(start.memory as i64), boot::user());
     let host_config = HostConfig {
-        mounts: Some(vec![
-            view,
-            bind(boot_folder, BOOT),
-            bind(&boot_folder.join("passwd"), "/etc/passwd"),
-            bind(&boot_folder.join("group"), "/etc/group"),
-        ]),
+        mounts: Some(
+            [
+                view,
+                bind(boot_folder, BOOT),
+                bind(&boot_folder.join("passwd"), "/etc/passwd"),
+                bind(&boot_folder.join("group"), "/etc/group"),
+            ]
+            .into_iter()
+            .chain(pinned)
+            .collect(),
+        ),
         network_mode: Some(container.network.clone()),
         cgroup_parent: container.cgroup_parent.clone(),
         memory,

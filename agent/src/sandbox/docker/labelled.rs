@@ -16,7 +16,7 @@ use testbed_protocol::{BoxId, SandboxId};
 use super::{Engine, change, has_status};
 use crate::sandbox::cgroup::Cgroup;
 
-const BOX_LABEL: &str = "testbed.box";
+pub const BOX_LABEL: &str = "testbed.box";
 const SANDBOX_LABEL: &str = "testbed.sandbox";
 
 /// Docker may still be working on a request of an agent that has died, and refuses a removal meanwhile.

@@ -22,6 +22,7 @@ use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
 pub use self::container::{Container, Start};
+pub use self::labelled::BOX_LABEL;
 pub use self::network::bridge_options;
 use super::Settings;
 use crate::crash;
@@ -104,7 +105,7 @@ impl Engine {
     async fn prepared(&self) -> Result<&Prepared> {
         let prepare = || async {
             let driver = self.client().await?.info().await?.cgroup_driver;
-            network::block(&self.settings.blocked).await?;
+            network::raise_firewall(&self.settings).await?;
             let folder = self.boot_folder();
             let init = tokio::task::spawn_blocking(move || boot::install(&folder))
                 .await?

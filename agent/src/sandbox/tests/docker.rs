@@ -3,7 +3,6 @@
 use bollard::models::{ContainerCreateBody, HostConfig, NetworkCreateRequest, VolumeCreateRequest};
 use bollard::query_parameters::{CreateContainerOptions, InspectContainerOptions};
 use testbed_protocol::{JobId, Problem};
-use tokio::process::Command;
 
 use super::*;
 
@@ -261,61 +260,4 @@ async fn the_images_own_variables_are_kept() {
         finish(&sandbox).await.ok(),
         format!("{}\ntestbed\n", sandbox.image_var("PATH").unwrap())
     );
-}
-
-/// A network namespace of this test's own, routed from the engine's, with a server on two addresses.
-struct StandIn {
-    _server: tokio::process::Child,
-}
-
-impl StandIn {
-    const OPEN: &str = "203.0.113.2";
-    const BLOCKED: &str = "203.0.113.3";
-
-    async fn start(files: &std::path::Path) -> Self {
-        let (open, blocked) = (Self::OPEN, Self::BLOCKED);
-        let set_up = format!(
-            "ip link add far type veth peer name standin netns $PPID
-            nsenter -t $PPID -n sh -ec 'ip address add 203.0.113.1/29 dev standin; ip link set standin up'
-            ip address add {open}/29 dev far; ip address add {blocked}/29 dev far; ip link set far up
-            touch ready; exec busybox httpd -f -p 8080"
-        );
-        let mut command = Command::new("unshare");
-        let server = command
-            .args(["--net", "sh", "-ec", &set_up])
-            .current_dir(files)
-            .kill_on_drop(true)
-            .spawn()
-            .unwrap();
-        until(|| files.join("ready").exists()).await;
-        Self { _server: server }
-    }
-}
-
-#[tokio::test]
-#[ignore = "needs Docker and root: cargo xtask test-full"]
-async fn a_job_reaches_out_but_not_a_blocked_address_or_another_job() {
-    let mut rig = Rig::docker().await;
-    let _stand_in = StandIn::start(&rig.folder("served", &[("index.html", "reached\n")])).await;
-    rig.restart(|settings| settings.blocked = vec![StandIn::BLOCKED.parse().unwrap()]);
-    let serve = "echo reached >index.html; httpd -p 8080; wget -qO- $(hostname -i):8080 >/dev/null && hostname -i; cat";
-    let other = rig.start(script(serve)).await;
-    let Some(Output::Data(Stream::Stdout, address)) = soon(other.output(0).next()).await.unwrap()
-    else {
-        panic!("the other job does not serve");
-    };
-
-    let (open, blocked, address) = (
-        StandIn::OPEN,
-        StandIn::BLOCKED,
-        str::from_utf8(&address).unwrap().trim(),
-    );
-    let try_all = format!(
-        "until wget -qO- {open}:8080; do sleep 0.1; done; for to in {blocked} {address}; do timeout 2 wget -qO- $to:8080 & done; wait"
-    );
-    assert_eq!(rig.run(script(&try_all)).await.ok(), "reached\n");
-    // It is the rule that stops the job: the address itself answers.
-    soon(tokio::net::TcpStream::connect((blocked, 8080)))
-        .await
-        .unwrap();
 }

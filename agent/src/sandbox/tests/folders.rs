@@ -94,7 +94,13 @@ async fn a_bound_folder_is_shared_and_survives(rig: Rig) {
 #[tokio::test]
 #[ignore = "needs Docker: cargo xtask test-full"]
 async fn a_container_gets_a_copy_from_an_agent_that_may_not_mount() {
-    layers_stack_and_stay_unchanged(Rig::docker().await.without_rights()).await;
+    let rig = Rig::docker().await.without_rights();
+    rig.run(script(
+        "touch ~/file && ! mv /testbed/workspace /testbed/moved",
+    ))
+    .await
+    .ok();
+    layers_stack_and_stay_unchanged(rig).await;
 }
 
 #[tokio::test]

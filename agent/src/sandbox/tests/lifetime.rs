@@ -188,14 +188,18 @@ async fn a_sandbox_whose_folder_is_deleted_ends_itself() {
 #[ignore = "needs root: cargo xtask test-full"]
 async fn a_full_disk_is_named_and_recorded() {
     let mut rig = Rig::host().await;
-    let small = rig.folder("small", &[]);
-    mounts::share(&small).unwrap();
-    rig.restart(|settings| settings.dir = small.clone());
+    let disk = tempfile::tempdir().unwrap();
+    let small = disk.path();
+    // A view is a file system of 1 MiB.
+    mounts::share(small).unwrap();
+    rig.sandboxes = testing::sandboxes(small).await;
     let sandbox = rig
         .start(script("cat /dev/zero >fill 2>/dev/null; echo full"))
         .await;
     soon(sandbox.wait()).await;
     until(|| !is_running(sandbox.id().as_str())).await;
+    rig.sandboxes = testing::sandboxes(small).await;
+    assert!(rig.sandboxes.can_mount());
     let ran = finish(&rig.sandboxes.attach(sandbox.id()).await.unwrap().unwrap()).await;
     assert_eq!(
         ran.problem(),
@@ -210,5 +214,7 @@ async fn a_full_disk_is_named_and_recorded() {
     );
     rig.sandboxes.destroy(sandbox.id()).await.unwrap();
     assert_eq!(rig.run(script("echo again")).await.ok(), "again\n");
-    mounts::unmount(&small).unwrap();
+
+    drop(rig);
+    mounts::unmount(small).unwrap();
 }

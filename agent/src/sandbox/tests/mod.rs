@@ -4,6 +4,7 @@ mod commands;
 mod docker;
 mod folders;
 mod lifetime;
+mod network;
 
 use std::fs;
 use std::path::PathBuf;

@@ -266,7 +266,8 @@ impl Policy {
         network.keep(&["Attachable", "CheckDuplicate", "EnableIPv4", "Internal"]);
         network.finish()?;
         // Internal, so that each container's way out, and its ports, stay on the job's network.
-        let options = crate::sandbox::bridge_options(&name);
+        let box_id = self.labels.get(crate::sandbox::BOX_LABEL);
+        let options = crate::sandbox::bridge_options(box_id.map_or("", String::as_str), &name);
         Ok(
             json!({ "Name": name, "Labels": labels, "Internal": true, "CheckDuplicate": true, "Options": options }),
         )
