@@ -24,7 +24,14 @@ pub const COMMAND_SHOWN_BYTES: usize = 300;
 pub const RESULT_BYTES: u64 = 2 * GIB;
 /// Jobs that wait for a slot of one kind.
 pub const QUEUE: usize = 5000;
+/// Shards of one run.
 pub const SHARDS: u32 = 64;
+/// Bytes in the names and values of a job's secrets together.
+pub const SECRET_BYTES: usize = 256 * KIB as usize;
+/// What a job may have at once through `--docker`.
+pub const DOCKER_CONTAINERS: usize = 64;
+pub const DOCKER_NETWORKS: usize = 8;
+pub const DOCKER_VOLUMES: usize = 256;
 /// Processes and threads in a job, with the containers that it starts.
 pub const PROCESSES: u64 = 8192;
 
@@ -49,6 +56,8 @@ pub const DEFAULT_QUEUE_TIMEOUT: Duration = minutes(30);
 /// For the sync; and for set-up, each lifecycle script and `before`, each.
 pub const SYNC_TIMEOUT: Duration = minutes(60);
 pub const SETUP_TIMEOUT: Duration = minutes(30);
+/// For `--postgres` to accept connections, once its image is there.
+pub const POSTGRES_TIMEOUT: Duration = minutes(2);
 /// Between the signal that stops a job and the kill.
 pub const STOP_GRACE: Duration = Duration::from_secs(10);
 /// How long an attached job waits for its caller to come back.
