@@ -11,17 +11,17 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::json;
-use testbed_protocol::Problem;
 use testbed_protocol::api::{Grant, Infisical};
 use testbed_protocol::aws::Identity;
 use testbed_protocol::client::http_client;
+use testbed_protocol::{Problem, limits};
 
 use super::variables::Listing;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(300), Duration::from_millis(1500)];
 /// Each secret comes with its comment, tags and ids.
-const REPLY_BYTES: usize = 32 * super::SECRET_BYTES;
+const REPLY_BYTES: usize = 32 * limits::SECRET_BYTES;
 const WHO_AM_I: &str = "Action=GetCallerIdentity&Version=2011-06-15";
 
 pub struct Session {

@@ -19,8 +19,6 @@ use testbed_protocol::aws::Identity;
 use infisical::Session;
 pub use mask::Masker;
 
-const SECRET_BYTES: usize = 256 * 1024;
-
 #[derive(Clone, Default)]
 pub struct Secrets {
     server: Option<Infisical>,

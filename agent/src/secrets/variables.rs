@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
-use testbed_protocol::Problem;
+use testbed_protocol::{Problem, limits};
 
 /// These decide what runs and where, which is not for whoever can edit a secret to say.
 const RESERVED: &[&str] = &[
@@ -78,11 +78,11 @@ pub fn merge(listings: Vec<Listing>) -> Result<Vec<(String, SecretString)>> {
         bytes += name.len() + value.len();
     }
     ensure!(
-        bytes <= super::SECRET_BYTES,
+        bytes <= limits::SECRET_BYTES,
         Problem::new(
             format!(
                 "the job's secrets are {bytes} bytes, and the limit is {}",
-                super::SECRET_BYTES
+                limits::SECRET_BYTES
             ),
             "name fewer grants, or grants with narrower paths",
         )
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn the_limit_counts_names_and_values() {
-        let value = "x".repeat(crate::secrets::SECRET_BYTES - 2);
+        let value = "x".repeat(limits::SECRET_BYTES - 2);
         assert!(one("AB", &value).starts_with("AB=x"));
         assert!(one("ABC", &value).contains("the limit is 262144"));
     }

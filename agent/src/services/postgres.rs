@@ -10,13 +10,12 @@ use testbed_protocol::{Problem, SandboxId, limits};
 
 use super::gate::Gate;
 use super::site::Site;
-use crate::sandbox::{Sandboxes, change};
+use crate::sandbox::{BOX_LABEL, Sandboxes, change};
 
 /// The user, the password and the database. Only the job can reach the server.
 const POSTGRES: &str = "postgres";
 const PORT: &str = "5432";
-const POSTGRES_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
-pub const BOX_LABEL: &str = "testbed.box";
+
 const DATA: &str = "/var/lib/postgresql/data";
 /// Over TCP, because the image first runs a server that answers on its Unix socket and stops again.
 const UNTIL_READY: &str =
@@ -102,14 +101,15 @@ async fn run(
         .await?
         .context("cannot start Postgres")?;
 
-    let failure = match tokio::time::timeout(POSTGRES_TIMEOUT, is_ready(&docker, name)).await {
-        Ok(Ok(true)) => return Ok(()),
-        Ok(_) => "stopped while it started".into(),
-        Err(_) => format!(
-            "was not ready in {}",
-            humantime::format_duration(POSTGRES_TIMEOUT)
-        ),
-    };
+    let failure =
+        match tokio::time::timeout(limits::POSTGRES_TIMEOUT, is_ready(&docker, name)).await {
+            Ok(Ok(true)) => return Ok(()),
+            Ok(_) => "stopped while it started".into(),
+            Err(_) => format!(
+                "was not ready in {}",
+                humantime::format_duration(limits::POSTGRES_TIMEOUT)
+            ),
+        };
     Err(anyhow!(Problem::new(
         format!(
             "Postgres {failure}; its last words: {:?}",

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::TryStreamExt;
 use http::header::{CONNECTION, CONTENT_TYPE, UPGRADE};
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
@@ -18,7 +19,7 @@ use super::{Proxy, engine, policy};
 
 type Response = http::Response<Body>;
 
-const BODY_BYTES: usize = 1 << 20;
+const BODY_BYTES: usize = 256 * 1024;
 const REGISTRY_AUTH: &str = "x-registry-auth";
 
 /// What clients need of `/info`. The rest counts other jobs' containers and describes the box.
@@ -53,14 +54,20 @@ impl Proxy {
             .request(route.method.clone(), &route.path())
             .query(&route.query);
         match route.action {
-            Action::Pass
-            | Action::Events
-            | Action::Use(_)
-            | Action::UseExec
-            | Action::Rename
-            | Action::Remove => relay(onward).await,
+            Action::Pass | Action::Use(_) | Action::UseExec | Action::Rename | Action::Remove => {
+                relay(onward).await
+            }
             Action::List | Action::Inspect(_) => {
                 Ok(self.reply(StatusCode::OK, &engine::json(onward).await?))
+            }
+            Action::Events => {
+                // Docker writes each event whole.
+                let (proxy, events) = (self.clone(), engine::send(onward).await?.bytes_stream());
+                let events = events.map_ok(move |event| match str::from_utf8(&event) {
+                    Ok(text) => proxy.policy.translate(text).into(),
+                    Err(_) => event,
+                });
+                Ok(json_response(StatusCode::OK, Body::wrap_stream(events)))
             }
             Action::Info => {
                 let mut info = Fields::of(engine::json(onward).await?)?.keep(INFO);
@@ -199,13 +206,18 @@ impl Proxy {
     }
 
     fn reply(&self, status: StatusCode, body: &Value) -> Response {
-        let response = http::Response::builder()
-            .status(status)
-            .header(CONTENT_TYPE, "application/json");
-        response
-            .body((self.policy.translate(&body.to_string()) + "\n").into())
-            .expect("a valid response")
+        json_response(
+            status,
+            (self.policy.translate(&body.to_string()) + "\n").into(),
+        )
     }
+}
+
+fn json_response(status: StatusCode, body: Body) -> Response {
+    let response = http::Response::builder()
+        .status(status)
+        .header(CONTENT_TYPE, "application/json");
+    response.body(body).expect("a valid response")
 }
 
 /// The output decides when it ends: a container may stop reading its input and still have more to say.

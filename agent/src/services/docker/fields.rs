@@ -10,9 +10,6 @@ use serde_json::{Map, Value};
 
 use super::refusal::{Refusal, Result};
 
-pub const HOST_PATHS: &str =
-    "a job cannot mount the box's paths; copy the files in, or use a named volume";
-
 pub struct Fields(Map<String, Value>);
 
 impl Fields {

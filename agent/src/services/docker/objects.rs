@@ -1,16 +1,13 @@
 //! Finds and creates a job's containers, networks and volumes. Another job's do not exist.
 
-use http::{Method, StatusCode};
+use http::Method;
 use serde_json::{Value, json};
+use testbed_protocol::limits;
 
 use super::Proxy;
 use super::engine;
 use super::refusal::{Refusal, Result};
 use super::route::{Object, Route, is_image};
-
-const DOCKER_CONTAINERS: usize = 64;
-const DOCKER_NETWORKS: usize = 8;
-const DOCKER_VOLUMES: usize = 256;
 
 impl Object {
     fn word(self) -> &'static str {
@@ -24,14 +21,6 @@ impl Object {
     fn inspection(self, name: &str) -> String {
         let suffix = if self == Self::Container { "/json" } else { "" };
         format!("/{}s/{name}{suffix}", self.word())
-    }
-}
-
-/// In Docker's own words, which clients look for.
-fn no_such(what: &str, name: &str) -> Refusal {
-    Refusal {
-        status: StatusCode::NOT_FOUND,
-        message: format!("No such {what}: {name}"),
     }
 }
 
@@ -53,7 +42,7 @@ impl Proxy {
                 return Ok(id.to_owned());
             }
         }
-        Err(no_such(object.word(), name))
+        Err(Refusal::no_such(object.word(), name))
     }
 
     pub(super) async fn check_exec(&self, id: &str) -> Result<()> {
@@ -65,7 +54,7 @@ impl Proxy {
             )
             .await
         {
-            Err(refusal) if refusal.is_not_found() => Err(no_such("exec instance", id)),
+            Err(refusal) if refusal.is_not_found() => Err(Refusal::no_such("exec instance", id)),
             found => found.map(drop),
         }
     }
@@ -146,9 +135,9 @@ impl Proxy {
     /// Networks above all come from a small pool that every job on the box draws on.
     async fn check_room(&self, object: Object) -> Result<()> {
         let (path, list, limit) = match object {
-            Object::Container => ("/containers/json?all=1", "", DOCKER_CONTAINERS),
-            Object::Network => ("/networks", "", DOCKER_NETWORKS),
-            Object::Volume => ("/volumes", "/Volumes", DOCKER_VOLUMES),
+            Object::Container => ("/containers/json?all=1", "", limits::DOCKER_CONTAINERS),
+            Object::Network => ("/networks", "", limits::DOCKER_NETWORKS),
+            Object::Volume => ("/volumes", "/Volumes", limits::DOCKER_VOLUMES),
         };
         let request = self
             .engine

@@ -27,6 +27,14 @@ impl Refusal {
         }
     }
 
+    /// In Docker's own words, which clients look for.
+    pub fn no_such(what: &str, name: &str) -> Self {
+        Self {
+            status: StatusCode::NOT_FOUND,
+            message: format!("No such {what}: {name}"),
+        }
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.status == StatusCode::NOT_FOUND
     }

@@ -177,6 +177,8 @@ pub const SHARED_IMAGES: &str = "the box's images are shared, so a job may only 
 fn unsupported(method: &Method, path: &str) -> Refusal {
     let why = match path.split('/').nth(1) {
         Some("build" | "commit" | "grpc" | "images" | "session") => SHARED_IMAGES,
+        // `docker inspect` tries every kind of object, and stops at any answer but this.
+        Some("plugins") if method == Method::GET => return Refusal::no_such("plugin", path),
         _ => "a job's Docker socket does not offer it",
     };
     Refusal::forbidden(format_args!("{method} {path}"), why)

@@ -1,10 +1,11 @@
+use super::container::NewContainer;
 use super::*;
 
 fn policy() -> Policy {
     let site = Site {
         id: "ab12".parse().unwrap(),
         network: "testbed-ab12".into(),
-        labels: [("testbed.sandbox".into(), "ab12".into())].into(),
+        labels: [(BOX_LABEL.into(), "i-1".into())].into(),
         cgroup_parent: Some("/testbed-ab12".into()),
         memory: 1000,
     };
@@ -12,7 +13,7 @@ fn policy() -> Policy {
 }
 
 fn labels() -> Value {
-    json!({ "testbed.sandbox": "ab12", "testbed.made-by": "ab12" })
+    json!({ "testbed.box": "i-1", "testbed.made-by": "ab12" })
 }
 
 fn with_host(host: Value) -> Result<NewContainer> {
