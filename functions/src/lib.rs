@@ -11,6 +11,8 @@ mod dispatch;
 pub mod embedded;
 mod errands;
 pub mod events;
+#[cfg(feature = "aws")]
+pub mod fallback;
 mod fleet;
 pub mod grants;
 pub mod groups;

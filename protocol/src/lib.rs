@@ -8,6 +8,7 @@ pub mod aws;
 pub mod bucket;
 pub mod channel;
 pub mod client;
+pub mod fallback;
 mod ids;
 mod job;
 pub mod limits;

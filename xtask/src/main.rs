@@ -1,8 +1,10 @@
 //! The project's chores, run as `cargo xtask VERB`.
 
+mod deploy;
 mod lab;
 mod lint;
 mod process;
+mod release;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -21,6 +23,12 @@ enum Task {
     Lab(LabTask),
     /// Check the template, scripts and workflows (needs root to install the linters)
     Lint,
+    /// Build, upload and deploy the stack, after showing its changes and its cost
+    Deploy(deploy::Args),
+    /// Build the functions and the agent for AWS, and print their folder
+    Lambdas,
+    /// Pack the CLI for this machine, and print the archive's path
+    Dist,
 }
 
 #[derive(Subcommand)]
@@ -37,5 +45,10 @@ fn main() -> Result<()> {
         Task::Lab(LabTask::Up) => lab::up(),
         Task::Lab(LabTask::Down) => lab::down(),
         Task::Lint => lint::run(),
+        Task::Deploy(args) => deploy::run(args),
+        Task::Lambdas => {
+            release::for_aws(&lab::tools::path()).map(|folder| println!("{}", folder.display()))
+        }
+        Task::Dist => release::dist(),
     }
 }

@@ -18,24 +18,23 @@ pub fn root() -> &'static Path {
 pub fn command(program: impl AsRef<OsStr>, args: &[&str]) -> Command {
     let mut command = Command::new(program);
     command.args(args).current_dir(root());
-    command
-}
-
-/// The cargo that started us, unless `TESTBED_CARGO` names a wrapper.
-pub fn cargo(args: &[&str]) -> Command {
-    let program = std::env::var_os("TESTBED_CARGO").or_else(|| std::env::var_os("CARGO"));
-    let mut cargo = command(program.unwrap_or_else(|| "cargo".into()), args);
-    // Build scripts watch these, so xtask's own values would make every build start over.
+    // Build scripts watch these, so xtask's own values would make a nested build start over.
     for (name, _) in std::env::vars_os() {
         let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_"];
         if prefixes
             .iter()
             .any(|p| name.to_string_lossy().starts_with(p))
         {
-            cargo.env_remove(name);
+            command.env_remove(name);
         }
     }
-    cargo
+    command
+}
+
+/// The cargo that started us, unless `TESTBED_CARGO` names a wrapper.
+pub fn cargo(args: &[&str]) -> Command {
+    let program = std::env::var_os("TESTBED_CARGO").or_else(|| std::env::var_os("CARGO"));
+    command(program.unwrap_or_else(|| "cargo".into()), args)
 }
 
 pub trait Run {

@@ -134,7 +134,7 @@ pub fn init_logging() {
 }
 
 /// For the calls beside the table's: none may use up a Lambda's time.
-fn timeouts(seconds: u64) -> aws_config::timeout::TimeoutConfig {
+pub(crate) fn timeouts(seconds: u64) -> aws_config::timeout::TimeoutConfig {
     let limit = std::time::Duration::from_secs(seconds);
     aws_config::timeout::TimeoutConfig::builder()
         .operation_timeout(limit)

@@ -16,10 +16,13 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 
 use crate::process::{Run, cargo, command, wait_until};
+use crate::release;
 
 const LABS: &str = "/var/tmp/testbed-lab";
 /// The lab of `lab up`. Any other belongs to the `test-full` that holds its lock.
 const STANDING: &str = "standing";
+/// Tells the tests where the built functions are. Set it to spare `test-full` the build.
+const LAMBDAS: &str = "TESTBED_LAMBDAS";
 
 pub fn up() -> Result<()> {
     tools::install()?;
@@ -40,6 +43,10 @@ pub fn down() -> Result<()> {
 pub fn test_full(harness: &[String]) -> Result<()> {
     tools::install()?;
     remove_abandoned()?;
+    let lambdas = match std::env::var_os(LAMBDAS) {
+        Some(built) => built.into(),
+        None => release::for_aws(&tools::path())?,
+    };
     let lab = Lab::named(&format!("run-{}", std::process::id()));
     fs::create_dir_all(&lab.folder)?;
     let owner = File::open(&lab.folder)?;
@@ -56,6 +63,7 @@ pub fn test_full(harness: &[String]) -> Result<()> {
         ])
         .args(harness)
         .envs(lab.variables())
+        .env(LAMBDAS, lambdas)
         .run()
     });
     tested.and(lab.remove())
@@ -207,6 +215,10 @@ impl Lab {
                 text(&self.folder.join("xfs/tests")),
             ),
             ("TESTBED_LAB_TOOLS".into(), text(&tools::cache(""))),
+            (
+                "TESTBED_XTASK".into(),
+                text(&std::env::current_exe().unwrap_or_default()),
+            ),
             ("PATH".into(), tools::path()),
             // Cargo starts each test program through this.
             (runner, format!("nsenter --net={}", self.net())),

@@ -39,6 +39,7 @@ const PROGRAMS: &[&str] = &[
     "python/bin/cfn-lint",
     "python/bin/ministack",
     "python/bin/moto_server",
+    "python/bin/uv",
 ];
 
 pub fn cache(entry: &str) -> PathBuf {
@@ -82,10 +83,12 @@ pub fn install() -> Result<()> {
         venv(
             "python",
             &[
+                "aws-sam-translator==1.115.0",
                 "awscli==1.46.3",
                 "cfn-lint==1.64.0",
                 "ministack==1.5.33",
                 "moto[server]==5.2.7",
+                "uv==0.12.*",
             ],
         ),
     )?;
