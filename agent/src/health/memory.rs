@@ -23,8 +23,12 @@ impl Memory {
         })
     }
 
+    pub fn shortage_now() -> Option<String> {
+        Self::read()?.shortage()
+    }
+
     /// The slots' limits leave room for the system, so this happens only if something has leaked.
-    pub fn shortage(&self) -> Option<String> {
+    fn shortage(&self) -> Option<String> {
         const FLOOR_MIB: u64 = 512;
         let free = self.free >> 20;
         (free < FLOOR_MIB).then(|| format!("only {free} MiB of memory is free"))

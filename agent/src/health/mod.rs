@@ -9,10 +9,10 @@ mod memory;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use testbed_protocol::api::Vitals;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::disk::Guard;
 use crate::sandbox::Sandboxes;
@@ -21,9 +21,9 @@ use crate::services::postgres;
 use memory::Memory;
 
 const INTERVAL: Duration = Duration::from_secs(5 * 60);
-/// Long enough for Docker to restart, which running jobs survive.
-const DOCKER_PATIENCE: Duration = Duration::from_secs(15);
-const DOCKER_PAUSE: Duration = Duration::from_millis(500);
+/// Long enough for Docker to restart, or for the last job's containers to give their memory back.
+const PATIENCE: Duration = Duration::from_secs(15);
+const PAUSE: Duration = Duration::from_millis(500);
 
 /// What a box needs if its jobs run in containers.
 pub struct Containers {
@@ -104,8 +104,10 @@ impl Health {
         }
         self.examine().await;
         // Only now: with every slot taken, running jobs may rightly use nearly all of it.
-        let memory = Memory::read().filter(|_| self.disk.is_dedicated());
-        self.faults().memory = memory.and_then(|memory| memory.shortage());
+        if self.disk.is_dedicated() {
+            let shortage = patiently(|| async { Memory::shortage_now() }).await;
+            self.faults().memory = shortage;
+        }
         self.faults().first()
     }
 
@@ -156,13 +158,10 @@ impl Health {
         let fault = |why: Option<String>| why.map_or(Ok(()), |why| Err(anyhow!(why)));
         let mut results = vec![
             ("disk", fault(self.disk.refusal())),
-            (
-                "memory",
-                fault(Memory::read().and_then(|memory| memory.shortage())),
-            ),
+            ("memory", fault(Memory::shortage_now())),
         ];
         if let Some(containers) = &self.containers {
-            results.push(("docker", containers.ping().await));
+            results.push(("docker", fault(containers.docker_fault().await)));
             results.push(("postgres", containers.start_postgres().await));
         }
         if secrets.has_infisical() {
@@ -185,8 +184,8 @@ impl Health {
             self.faults().disk = None;
         }
         if let Some(containers) = &self.containers {
-            let answer = containers.ping().await;
-            self.faults().docker = answer.err().map(|error| format!("{error:#}"));
+            let fault = containers.docker_fault().await;
+            self.faults().docker = fault;
         }
     }
 
@@ -212,15 +211,26 @@ impl Health {
     }
 }
 
+/// The fault that `look` finds, unless it passes soon.
+async fn patiently<F: Future<Output = Option<String>>>(look: impl Fn() -> F) -> Option<String> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let fault = look().await?;
+        if Instant::now() >= deadline {
+            return Some(fault);
+        }
+        sleep(PAUSE).await;
+    }
+}
+
 impl Containers {
-    async fn ping(&self) -> Result<()> {
-        let once = async || anyhow::Ok(self.sandboxes.docker().await?.ping().await?);
-        let answered = timeout(DOCKER_PATIENCE, async {
-            while once().await.is_err() {
-                sleep(DOCKER_PAUSE).await;
-            }
-        });
-        answered.await.ok().context("Docker does not answer")
+    async fn docker_fault(&self) -> Option<String> {
+        let ping = || async { anyhow::Ok(self.sandboxes.docker().await?.ping().await?) };
+        patiently(|| async {
+            let answered = matches!(timeout(PATIENCE, ping()).await, Ok(Ok(_)));
+            (!answered).then(|| "Docker does not answer".into())
+        })
+        .await
     }
 
     async fn start_postgres(&self) -> Result<()> {
@@ -231,6 +241,16 @@ impl Containers {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_fault_that_lasts_counts() {
+        let lasting = |time| {
+            let end = Instant::now() + time;
+            patiently(move || async move { (Instant::now() < end).then(|| "down".into()) })
+        };
+        assert_eq!(lasting(PATIENCE - PAUSE).await, None);
+        assert_eq!(lasting(2 * PATIENCE).await, Some("down".into()));
+    }
 
     #[test]
     fn postgres_makes_a_box_sick_only_if_it_once_worked() {
