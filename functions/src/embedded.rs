@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use aws_sdk_dynamodb::config::retry::RetryPartition;
-use aws_sdk_dynamodb::config::{Config, Credentials, Region};
+use aws_sdk_dynamodb::config::{Config, Credentials, IdentityCache, Region};
 use aws_smithy_runtime_api::client::http::{
     HttpConnector, HttpConnectorFuture, SharedHttpConnector, http_client_fn,
 };
@@ -76,11 +76,9 @@ impl Engine {
             .context("cannot sweep the table")
     }
 
-    /// Answers one request of the SDK.
-    pub fn answer(&self, request: &HttpRequest) -> HttpResponse {
-        let body = request.body().bytes().unwrap_or_default();
+    pub(crate) fn answer(&self, operation: &str, body: &[u8]) -> HttpResponse {
         let database = &self.0;
-        let answer = match operation(request) {
+        let answer = match operation {
             "GetItem" => serve(body, |request| database.get_item(request)),
             "PutItem" => serve(body, |request| database.put_item(request)),
             "Query" => serve(body, |request| database.query(request)),
@@ -96,7 +94,8 @@ impl Engine {
 
 impl HttpConnector for Engine {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
-        HttpConnectorFuture::ready(Ok(self.answer(&request)))
+        let body = request.body().bytes().unwrap_or_default();
+        HttpConnectorFuture::ready(Ok(self.answer(operation(&request), body)))
     }
 }
 
@@ -107,13 +106,14 @@ impl fmt::Debug for Engine {
 }
 
 /// The table, reached through something that stands before an [`Engine`].
-pub fn table_over(connector: impl HttpConnector + 'static) -> Table {
+pub(crate) fn table_over(connector: impl HttpConnector + 'static) -> Table {
     let connector = SharedHttpConnector::new(connector);
     let config = Config::builder()
         .behavior_version_latest()
         .region(Region::new("local"))
         .endpoint_url("http://127.0.0.1")
         .credentials_provider(Credentials::new("local", "local", None, None, "embedded"))
+        .identity_cache(IdentityCache::no_cache())
         // By default all clients of a process would share one allowance of retries.
         .retry_partition(RetryPartition::custom("embedded").build())
         .http_client(http_client_fn(move |_, _| connector.clone()));
@@ -121,12 +121,12 @@ pub fn table_over(connector: impl HttpConnector + 'static) -> Table {
 }
 
 /// The name of the DynamoDB call that `request` makes.
-pub fn operation(request: &HttpRequest) -> &str {
+pub(crate) fn operation(request: &HttpRequest) -> &str {
     let target = request.headers().get("x-amz-target").unwrap_or_default();
     target.rsplit('.').next().unwrap_or_default()
 }
 
-pub fn response(status: u16, body: String) -> HttpResponse {
+pub(crate) fn response(status: u16, body: String) -> HttpResponse {
     HttpResponse::new(status.try_into().expect("a valid status"), body.into())
 }
 

@@ -7,7 +7,7 @@ pub mod api;
 #[cfg(feature = "aws")]
 pub mod aws;
 mod dispatch;
-#[cfg(feature = "embedded")]
+#[cfg(any(test, feature = "embedded"))]
 pub mod embedded;
 mod errands;
 pub mod events;
@@ -22,6 +22,8 @@ mod policy;
 mod queue;
 pub mod scaler;
 pub mod table;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

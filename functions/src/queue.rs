@@ -13,9 +13,11 @@ use crate::scaler::Outlook;
 
 /// The slowest poll, in multiples of the fastest.
 const SLOWEST_POLL: u32 = 20;
-/// How long a place holds for each job ahead, in multiples of the fastest poll. Reading the queue
-/// that rarely makes its readers together cost the logarithm of its length, not the length.
+/// A waiter reads the queue again after this many of the fastest polls, or later: the further back
+/// and the longer the queue, the later. So all of them together read about as many items a second
+/// in a queue of thousands as in one of `SHORT_QUEUE`.
 const PLACE_HOLDS: u32 = 4;
+const SHORT_QUEUE: usize = 100;
 const PLACE_HOLDS_AT_MOST: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +68,14 @@ impl Fleet<'_> {
         line.into_iter().map(|(_, turn)| turn).collect()
     }
 
+    /// Since when the jobs that wait for `kind` have had a claim to new boxes, if they have.
+    pub fn starved_since(&self, kind: Kind) -> Option<Timestamp> {
+        let first = self.waiting(kind).map(|waiter| waiter.since).min()?;
+        // A box that came up while they waited does not start the clock again.
+        let due = self.slots(kind).map(|slot| slot.busy_since.min(first) + self.policy.busy_for);
+        Some(due.max().unwrap_or(first)).filter(|due| *due <= self.now)
+    }
+
     /// Whether no box for `kind` is healthy, and none comes up.
     pub fn stranded(&self, kind: Kind, outlook: Outlook) -> bool {
         self.slots(kind).next().is_none() && matches!(outlook, Outlook::Closed | Outlook::Stalled)
@@ -93,7 +103,8 @@ impl Fleet<'_> {
             // No slot can be freed, and a boot takes much longer than a poll.
             distance = distance.max(2);
         }
-        let holds = (self.policy.poll * PLACE_HOLDS * distance).min(PLACE_HOLDS_AT_MOST);
+        let length = line.len().div_ceil(SHORT_QUEUE) as u32;
+        let holds = (self.policy.poll * PLACE_HOLDS.max(distance * length)).min(PLACE_HOLDS_AT_MOST);
         let poll_after = self.policy.poll * distance.min(SLOWEST_POLL);
         Place {
             position,

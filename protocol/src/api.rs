@@ -74,7 +74,8 @@ pub struct Claim {
     pub layer: Option<String>,
 }
 
-/// Keeps a waiting job in the queue, and says where the job stands.
+/// Keeps a waiting job in the queue, and says where the job stands. Only the process that will bring
+/// the job to its box may poll: all others [`Find`] it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Poll {
     pub job: JobId,

@@ -104,6 +104,20 @@ impl Client {
         &self.endpoint
     }
 
+    /// The stack's AWS region.
+    pub async fn region(&self) -> anyhow::Result<String> {
+        let Proof::Signature { identity, region } = &self.proof else {
+            anyhow::bail!("a local fleet is in no AWS region");
+        };
+        match region {
+            Some(region) => Ok(region.clone()),
+            None => identity.region().await.context(Problem::new(
+                "the endpoint names no AWS region",
+                "set AWS_REGION to the stack's region",
+            )),
+        }
+    }
+
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, CallError> {
         let mut pause = FIRST_PAUSE;
         for _ in 1..TRIES {
@@ -145,14 +159,8 @@ impl Client {
             .header(VERSION_HEADER, VERSION)
             .body(serde_json::to_vec(call)?)?;
         match &self.proof {
-            Proof::Signature { identity, region } => {
-                let region = match region {
-                    Some(region) => region.clone(),
-                    None => identity.region().await.context(Problem::new(
-                        "the endpoint names no AWS region",
-                        "set AWS_REGION to the stack's region",
-                    ))?,
-                };
+            Proof::Signature { identity, .. } => {
+                let region = self.region().await?;
                 identity.sign(&mut request, "execute-api", &region).await?;
             }
             Proof::Socket { as_box: Some(id) } => {
@@ -178,12 +186,34 @@ pub fn http_client() -> reqwest::ClientBuilder {
 /// API Gateway's own refusals have a `message` too, but never a hint.
 fn refusal(status: StatusCode, body: &[u8]) -> Problem {
     let said = serde_json::from_slice(body).unwrap_or_else(|_| Problem::plain(status.to_string()));
-    match status {
-        _ if said.hint.is_some() => said,
-        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Problem::new(
-            format!("AWS refused the call: {said}"),
-            "if your credentials have expired, run `aws sso login`; else ask for the callers' policy",
-        ),
-        _ => said,
+    if said.hint.is_some() || !matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+        return said;
+    }
+    let untimely = ["Signature expired", "Signature not yet current"];
+    let hint = if untimely.iter().any(|text| said.message.contains(text)) {
+        "this machine's clock is wrong: set it, then run `testbed doctor`"
+    } else {
+        "if your credentials have expired, run `aws sso login`; else ask for the callers' policy"
+    };
+    Problem::new(format!("AWS refused the call: {said}"), hint)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_gets_the_hint_that_fits() {
+        for (status, body, hint) in [
+            (403, r#"{"message":"Signature expired: 20270104T090000Z"}"#, Some("clock")),
+            (403, r#"{"message":"Forbidden"}"#, Some("aws sso login")),
+            (403, "<html>", Some("aws sso login")),
+            (403, r#"{"message":"no","hint":"our own"}"#, Some("our own")),
+            (400, r#"{"message":"no"}"#, None),
+        ] {
+            let given = refusal(status.try_into().unwrap(), body.as_bytes()).hint;
+            assert_eq!(given.is_some(), hint.is_some(), "{body}");
+            assert!(given.unwrap_or_default().contains(hint.unwrap_or_default()), "{body}");
+        }
     }
 }

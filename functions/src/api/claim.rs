@@ -132,10 +132,7 @@ impl Control {
             return Ok(None);
         }
         let place = fleet.place_in_line(&waiter.job, waiter.kind, outlook);
-        if waiter.place.is_none() && fleet.slots(waiter.kind).next().is_none() {
-            self.wake_scaler(format!("job {} finds no {} slot", waiter.job, waiter.kind))
-                .await;
-        }
+        self.wake_for(&waiter, &fleet).await?;
         let placed = Waiter {
             place: Some(place.clone()),
             ..(*waiter).clone()

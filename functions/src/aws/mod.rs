@@ -1,7 +1,7 @@
 //! The control plane's edges on AWS, and its settings from a Lambda's environment.
 
-mod bus;
-mod groups;
+pub(crate) mod bus;
+pub(crate) mod groups;
 mod trigger;
 
 use std::sync::Arc;

@@ -40,29 +40,14 @@ pub fn scale_out(
         .filter(|slot| slot.holder.is_none())
         .count() as u32;
     let short = waiting.saturating_sub(free + coming_slots);
-    if let Some(first_waiter) = fleet.waiting(kind).map(|waiter| waiter.since).min() {
-        let jobs = if waiting == 1 {
-            "job waits"
-        } else {
-            "jobs wait"
+    if let Some(starved) = fleet.starved_since(kind) {
+        let busy = roughly(fleet.policy.busy_for + age(starved, fleet.now));
+        let cause = match fleet.slots(kind).next() {
+            None => "no box has such a slot".to_owned(),
+            Some(_) => format!("every such slot has been busy for {busy}"),
         };
-        // A slot cannot have been free since a job began to wait, but on a box that is new.
-        let busy_since = fleet
-            .slots(kind)
-            .map(|slot| slot.busy_since.min(first_waiter))
-            .max();
-        let cause = match busy_since.map(|since| age(since, fleet.now)) {
-            None => Some("no box has such a slot".to_owned()),
-            Some(busy) if busy < fleet.policy.busy_for => None,
-            Some(busy) => Some(format!(
-                "every such slot has been busy for {}",
-                roughly(busy)
-            )),
-        };
-        if let Some(cause) = cause {
-            let boxes = short.div_ceil(per_box(group));
-            coming += group.grow(boxes, format!("{waiting} {kind} {jobs}, and {cause}"));
-        }
+        let jobs = if waiting == 1 { "job waits" } else { "jobs wait" };
+        coming += group.grow(short.div_ceil(per_box(group)), format!("{waiting} {kind} {jobs}, and {cause}"));
     }
     match watch.dry.get(&kind) {
         Some(since) if age(*since, fleet.now) >= fleet.policy.boot_within => Outlook::Stalled,

@@ -6,8 +6,9 @@
 mod capacity;
 mod execute;
 mod metrics;
-mod plan;
-mod watch;
+pub(crate) mod plan;
+mod wake;
+pub(crate) mod watch;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -90,10 +91,10 @@ impl Record for Decided {
 }
 
 /// All that a plan is made from.
-struct Observed<'a> {
-    fleet: Fleet<'a>,
-    groups: Vec<GroupView>,
-    image: Option<String>,
+pub(crate) struct Observed<'a> {
+    pub fleet: Fleet<'a>,
+    pub groups: Vec<GroupView>,
+    pub image: Option<String>,
 }
 
 impl Observed<'_> {

@@ -15,6 +15,8 @@ use crate::model::{BoxRecord, BoxState, Waiter, age};
 
 /// With fewer boxes, one that is silent cannot be told from an outage.
 const ENOUGH_TO_TELL: usize = 3;
+/// Ticks come at most two minutes apart. A longer gap may hide an outage that stopped them too.
+const BLIND_AFTER: Duration = Duration::from_secs(150);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -32,11 +34,15 @@ pub struct Watch {
     some_heard: Option<Timestamp>,
     /// Most boxes do.
     most_heard: Option<Timestamp>,
+    updated_at: Option<Timestamp>,
 }
 
 impl Watch {
     pub fn update(&mut self, observed: &Observed) {
         let (fleet, now) = (&observed.fleet, observed.fleet.now);
+        if self.updated_at.replace(now).is_some_and(|last| age(last, now) > BLIND_AFTER) {
+            (self.silent, self.some_heard, self.most_heard) = Default::default();
+        }
         let hosts = || fleet.boxes.iter();
         let live = observed.groups.iter().flat_map(|group| &group.live);
         let unregistered = live.filter(|id| hosts().all(|host| host.id != **id));
@@ -61,13 +67,12 @@ impl Watch {
 
         let expected =
             || hosts().filter(|host| !matches!(host.state, BoxState::Terminating { .. }));
-        let (all, heard) = (
-            expected().count(),
-            expected().filter(|host| fleet.heard(host)).count(),
-        );
-        let some = heard > 0 || kinds.into_iter().any(waits);
+        let some = expected().any(|host| fleet.heard(host)) || kinds.into_iter().any(waits);
         self.some_heard = some.then(|| self.some_heard.unwrap_or(now));
-        let most = all >= ENOUGH_TO_TELL && 2 * heard > all;
+        // As an outage begins, boxes fall silent one by one: those about to are no witnesses.
+        let witnesses = expected().filter(|host| fleet.silence(host) < fleet.policy.silent_after / 2);
+        let all = expected().count();
+        let most = all >= ENOUGH_TO_TELL && 2 * witnesses.count() > all;
         self.most_heard = most.then(|| self.most_heard.unwrap_or(now));
     }
 
