@@ -321,7 +321,7 @@ Resources:
           - Effect: Allow
             Action: events:PutEvents
             Resource: { Fn::Sub: "arn:${AWS::Partition}:events:${AWS::Region}:${AWS::AccountId}:event-bus/default" }
-            Condition: { StringEquals: { events:source: testbed } }
+            Condition: { "ForAllValues:StringEquals": { events:source: testbed } }
           - Effect: Allow
             Action: [logs:CreateLogStream, logs:PutLogEvents]
             Resource: { Fn::GetAtt: [Logs, Arn] }
