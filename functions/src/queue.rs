@@ -72,7 +72,9 @@ impl Fleet<'_> {
     pub fn starved_since(&self, kind: Kind) -> Option<Timestamp> {
         let first = self.waiting(kind).map(|waiter| waiter.since).min()?;
         // A box that came up while they waited does not start the clock again.
-        let due = self.slots(kind).map(|slot| slot.busy_since.min(first) + self.policy.busy_for);
+        let due = self
+            .slots(kind)
+            .map(|slot| slot.busy_since.min(first) + self.policy.busy_for);
         Some(due.max().unwrap_or(first)).filter(|due| *due <= self.now)
     }
 
@@ -104,7 +106,8 @@ impl Fleet<'_> {
             distance = distance.max(2);
         }
         let length = line.len().div_ceil(SHORT_QUEUE) as u32;
-        let holds = (self.policy.poll * PLACE_HOLDS.max(distance * length)).min(PLACE_HOLDS_AT_MOST);
+        let holds =
+            (self.policy.poll * PLACE_HOLDS.max(distance * length)).min(PLACE_HOLDS_AT_MOST);
         let poll_after = self.policy.poll * distance.min(SLOWEST_POLL);
         Place {
             position,

@@ -205,7 +205,11 @@ mod tests {
     #[test]
     fn a_refusal_gets_the_hint_that_fits() {
         for (status, body, hint) in [
-            (403, r#"{"message":"Signature expired: 20270104T090000Z"}"#, Some("clock")),
+            (
+                403,
+                r#"{"message":"Signature expired: 20270104T090000Z"}"#,
+                Some("clock"),
+            ),
             (403, r#"{"message":"Forbidden"}"#, Some("aws sso login")),
             (403, "<html>", Some("aws sso login")),
             (403, r#"{"message":"no","hint":"our own"}"#, Some("our own")),
@@ -213,7 +217,10 @@ mod tests {
         ] {
             let given = refusal(status.try_into().unwrap(), body.as_bytes()).hint;
             assert_eq!(given.is_some(), hint.is_some(), "{body}");
-            assert!(given.unwrap_or_default().contains(hint.unwrap_or_default()), "{body}");
+            assert!(
+                given.unwrap_or_default().contains(hint.unwrap_or_default()),
+                "{body}"
+            );
         }
     }
 }

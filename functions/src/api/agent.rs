@@ -18,16 +18,16 @@ impl Handle for Register {
     type From = BoxId;
 
     async fn handle(self, control: &Control, id: BoxId) -> Result<Registered> {
-        let agent = Some(Agent {
+        let agent = Agent {
             address: self.address,
             certificate: self.certificate,
             ami: self.ami,
-        });
+        };
         let mut tries = Tries::default();
         let (host, new) = loop {
             tries.next().await?;
             let known = control.table.get::<BoxRecord>(&id).await?;
-            let (write, host) = match &known {
+            let (mut writes, host) = match &known {
                 Some(known) => {
                     if let BoxState::Terminating { reason, .. } = &known.state {
                         bail!(Problem::plain(format!(
@@ -35,10 +35,14 @@ impl Handle for Register {
                         )));
                     }
                     let host = BoxRecord {
-                        agent: agent.clone(),
+                        agent: Some(agent.clone()),
                         ..(**known).clone()
                     };
-                    (known.replace(&host), host)
+                    let mut writes = vec![known.replace(&host)];
+                    if known.agent.as_ref() != Some(&agent) {
+                        writes.extend(control.redirect_leases(known, &agent).await?);
+                    }
+                    (writes, host)
                 }
                 None => {
                     let groups = control.groups.describe().await?;
@@ -47,17 +51,13 @@ impl Handle for Register {
                         Problem::plain(format!("box {id} is in neither of this fleet's groups"))
                     })?;
                     let host =
-                        BoxRecord::new(id.clone(), group.group, agent.clone(), control.now());
-                    (Write::create(&host), host)
+                        BoxRecord::new(id.clone(), group.group, Some(agent.clone()), control.now());
+                    (vec![Write::create(&host)], host)
                 }
             };
             let beat = Beat::new(id.clone(), self.vitals.clone(), &[], control.now());
-            if control
-                .table
-                .commit(&[write, Write::overwrite(&beat)])
-                .await?
-                .applied()
-            {
+            writes.push(Write::overwrite(&beat));
+            if control.table.commit(&writes).await?.applied() {
                 break (host, known.is_none());
             }
         };
@@ -77,6 +77,23 @@ impl Handle for Register {
             infisical: control.secrets.as_ref().map(Secrets::infisical),
             heartbeat: control.policy.heartbeat,
         })
+    }
+}
+
+impl Control {
+    /// The writes that send the callers of a box's jobs to where its restarted agent listens.
+    /// They go with a write of `host`, which is refused if a job has left the box meanwhile.
+    async fn redirect_leases(&self, host: &BoxRecord, agent: &Agent) -> Result<Vec<Write>> {
+        let mut writes = Vec::new();
+        for holder in host.holders() {
+            let job = self.job(&holder.assignment.hold.job).await?;
+            let mut redirected = (*job).clone();
+            if let Stage::Offered { lease, .. } | Stage::Running { lease } = &mut redirected.stage {
+                (lease.address, lease.certificate) = (agent.address, agent.certificate);
+            }
+            writes.push(job.replace(&redirected));
+        }
+        Ok(writes)
     }
 }
 

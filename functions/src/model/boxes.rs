@@ -107,7 +107,8 @@ impl BoxRecord {
         let slot = |(id, kind)| Slot {
             id: SlotId(id),
             kind,
-            generation: Generation(0),
+            // So that it rises even for a box that was forgotten, and turns up again.
+            generation: Generation(now.as_millisecond().unsigned_abs()),
             holder: None,
             busy_since: now,
             freed_at: now,

@@ -46,8 +46,15 @@ pub fn scale_out(
             None => "no box has such a slot".to_owned(),
             Some(_) => format!("every such slot has been busy for {busy}"),
         };
-        let jobs = if waiting == 1 { "job waits" } else { "jobs wait" };
-        coming += group.grow(short.div_ceil(per_box(group)), format!("{waiting} {kind} {jobs}, and {cause}"));
+        let jobs = if waiting == 1 {
+            "job waits"
+        } else {
+            "jobs wait"
+        };
+        coming += group.grow(
+            short.div_ceil(per_box(group)),
+            format!("{waiting} {kind} {jobs}, and {cause}"),
+        );
     }
     match watch.dry.get(&kind) {
         Some(since) if age(*since, fleet.now) >= fleet.policy.boot_within => Outlook::Stalled,

@@ -40,7 +40,11 @@ pub struct Watch {
 impl Watch {
     pub fn update(&mut self, observed: &Observed) {
         let (fleet, now) = (&observed.fleet, observed.fleet.now);
-        if self.updated_at.replace(now).is_some_and(|last| age(last, now) > BLIND_AFTER) {
+        if self
+            .updated_at
+            .replace(now)
+            .is_some_and(|last| age(last, now) > BLIND_AFTER)
+        {
             (self.silent, self.some_heard, self.most_heard) = Default::default();
         }
         let hosts = || fleet.boxes.iter();
@@ -70,7 +74,8 @@ impl Watch {
         let some = expected().any(|host| fleet.heard(host)) || kinds.into_iter().any(waits);
         self.some_heard = some.then(|| self.some_heard.unwrap_or(now));
         // As an outage begins, boxes fall silent one by one: those about to are no witnesses.
-        let witnesses = expected().filter(|host| fleet.silence(host) < fleet.policy.silent_after / 2);
+        let witnesses =
+            expected().filter(|host| fleet.silence(host) < fleet.policy.silent_after / 2);
         let all = expected().count();
         let most = all >= ENOUGH_TO_TELL && 2 * witnesses.count() > all;
         self.most_heard = most.then(|| self.most_heard.unwrap_or(now));

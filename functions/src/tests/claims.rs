@@ -1,9 +1,9 @@
 //! A job's way through the API, and where it is placed.
 
+use testbed_protocol::Kind::{Heavy, Light};
 use testbed_protocol::api::Group::{Heavy as OnDemand, Light as Spot};
 use testbed_protocol::api::*;
-use testbed_protocol::Kind::{Heavy, Light};
-use testbed_protocol::{Generation, Outcome, Problem, Verdict, limits};
+use testbed_protocol::{Digest, Generation, Outcome, Problem, Verdict, limits};
 
 use super::world::*;
 use crate::api::{Caller, Handle};
@@ -16,23 +16,78 @@ async fn every_call_of_a_run_can_be_repeated() {
     let host = world.add(OnDemand).await;
     let first = world.claim("a", Heavy).await;
     assert_eq!(world.claim("a", Heavy).await, first);
-    assert_eq!((first.attempts, first.bucket.as_str()), (0, "s3://logs/eu-west-1"));
+    assert_eq!(
+        (first.attempts, first.bucket.as_str()),
+        (0, "s3://logs/eu-west-1")
+    );
     let held = world.start("a").await;
     assert_eq!(world.start("a").await, held);
-    assert_eq!((&held, held.hold.generation), (&lease(first), Generation(1)));
+    assert_eq!(held, lease(first));
     world.register(&host).await;
-    let orders = world.from(&host, heartbeat(None, vec![held.hold.clone()])).await.unwrap();
-    assert!(matches!(&orders.assignments[..], [one] if one.pulled && !one.cancel) && orders.refused.is_empty());
+    let orders = world
+        .from(&host, heartbeat(None, vec![held.hold.clone()]))
+        .await
+        .unwrap();
+    assert!(
+        matches!(&orders.assignments[..], [one] if one.pulled && !one.cancel)
+            && orders.refused.is_empty()
+    );
     assert_eq!(world.job("a").expires(), None);
 
     world.finish(&held).await;
     world.finish(&held).await;
     let ended = world.claim("a", Heavy).await;
-    assert_eq!(ended.state, JobState::Ended { verdict: PASS.into(), box_id: Some(host) });
+    assert_eq!(
+        ended.state,
+        JobState::Ended {
+            verdict: PASS.into(),
+            box_id: Some(host)
+        }
+    );
     assert_eq!(ended.attempts, 1);
-    assert!(world.job("a").expires().is_some_and(|at| at > epoch() + world.control.policy.history));
+    assert!(
+        world
+            .job("a")
+            .expires()
+            .is_some_and(|at| at > epoch() + world.control.policy.history)
+    );
     assert_eq!(world.events(), ["Box Changed", "Job Ended"]);
-    assert_eq!(world.run("b", Heavy).await.hold.generation, Generation(2));
+    assert_eq!(
+        world.run("b", Heavy).await.hold.generation,
+        Generation(held.hold.generation.0 + 1)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn leases_follow_an_agent_that_restarts_at_another_address() {
+    let world = World::new();
+    let host = world.add(Spot).await;
+    let leases = [
+        lease(world.claim("offered", Light).await),
+        world.run("running", Light).await,
+    ];
+    let (address, certificate) = ("127.0.0.1:9".parse().unwrap(), Digest::of(b"another"));
+    world
+        .from(
+            &host,
+            Register {
+                address,
+                certificate,
+                ..register(None)
+            },
+        )
+        .await
+        .unwrap();
+    for held in leases {
+        assert_eq!(
+            world.start(held.hold.job.as_str()).await,
+            Lease {
+                address,
+                certificate,
+                ..held
+            }
+        );
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -42,20 +97,40 @@ async fn a_box_has_the_slots_of_its_group() {
     for (group, expected) in [(OnDemand, [big, small]), (Spot, [small, small])] {
         let host = world.add(group).await;
         let slots = world.from(&host, register(None)).await.unwrap().slots;
-        assert_eq!(slots.iter().map(|slot| (slot.kind, slot.memory)).collect::<Vec<_>>(), expected);
+        assert_eq!(
+            slots
+                .iter()
+                .map(|slot| (slot.kind, slot.memory))
+                .collect::<Vec<_>>(),
+            expected
+        );
     }
     world.run("a", Heavy).await;
-    assert!(matches!(world.claim("b", Heavy).await.state, JobState::Queued { .. }), "heavy never runs on spot");
+    assert!(
+        matches!(world.claim("b", Heavy).await.state, JobState::Queued { .. }),
+        "heavy never runs on spot"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn light_jobs_go_to_spot_and_pack() {
     let world = World::new();
-    let hosts = [world.add(OnDemand).await, world.add(OnDemand).await, world.add(Spot).await, world.add(Spot).await];
+    let hosts = [
+        world.add(OnDemand).await,
+        world.add(OnDemand).await,
+        world.add(Spot).await,
+        world.add(Spot).await,
+    ];
     let place = async |job: &str, kind| {
-        let claim = Claim { project: job.parse().unwrap(), ..claim(job, kind) };
+        let claim = Claim {
+            project: job.parse().unwrap(),
+            ..claim(job, kind)
+        };
         let held = lease(world.ask(claim).await.unwrap());
-        (hosts.iter().position(|host| *host == held.box_id).unwrap(), held)
+        (
+            hosts.iter().position(|host| *host == held.box_id).unwrap(),
+            held,
+        )
     };
     let ((first, to_finish), (second, _)) = (place("h1", Heavy).await, place("h2", Heavy).await);
     assert_eq!((first, second), (0, 1));
@@ -68,10 +143,25 @@ async fn light_jobs_go_to_spot_and_pack() {
 #[tokio::test(start_paused = true)]
 async fn placement_prefers_the_layer_and_then_the_project() {
     let world = World::new();
-    let [warm, listed, spot] = [world.add(OnDemand).await, world.add(OnDemand).await, world.add(Spot).await];
+    let [warm, listed, spot] = [
+        world.add(OnDemand).await,
+        world.add(OnDemand).await,
+        world.add(Spot).await,
+    ];
     let held = world.run("first", Heavy).await;
-    world.report(&held, Ending::Verdict(Verdict { layer: Some("made".into()), ..PASS.into() })).await;
-    let beat = Heartbeat { layers: vec!["other".into(), "listed".into()], ..heartbeat(None, vec![]) };
+    world
+        .report(
+            &held,
+            Ending::Verdict(Verdict {
+                layer: Some("made".into()),
+                ..PASS.into()
+            }),
+        )
+        .await;
+    let beat = Heartbeat {
+        layers: vec!["other".into(), "listed".into()],
+        ..heartbeat(None, vec![])
+    };
     world.from(&listed, beat).await.unwrap();
     for (job, project, layer, expected) in [
         ("a", "shop", None, &warm),
@@ -79,7 +169,11 @@ async fn placement_prefers_the_layer_and_then_the_project() {
         ("c", "shop", Some("listed"), &listed),
         ("d", "blog", Some("made"), &warm),
     ] {
-        let claim = Claim { project: project.parse().unwrap(), layer: layer.map(Into::into), ..claim(job, Light) };
+        let claim = Claim {
+            project: project.parse().unwrap(),
+            layer: layer.map(Into::into),
+            ..claim(job, Light)
+        };
         let held = lease(world.ask(claim).await.unwrap());
         assert_eq!(&held.box_id, expected, "{job}");
         world.finish(&held).await;
@@ -95,7 +189,10 @@ async fn a_silent_or_sick_box_gets_no_job_until_it_is_heard_and_well() {
     world.run("in-time", Light).await;
     world.pass(1).await;
     world.claim("a", Heavy).await;
-    world.from(&host, heartbeat(Some("no Docker".into()), vec![])).await.unwrap();
+    world
+        .from(&host, heartbeat(Some("no Docker".into()), vec![]))
+        .await
+        .unwrap();
     world.pass(3).await;
     assert_eq!(world.job("a").stage, Stage::Queued);
     world.revive(&host);
@@ -109,15 +206,31 @@ async fn a_refusal_costs_the_job_nothing() {
     let [sick, well] = [world.add(OnDemand).await, world.add(OnDemand).await];
     let held = world.run("a", Heavy).await;
     world.events();
-    let refused = Ending::Refused { reason: "the disk is full".into(), unhealthy: true };
+    let refused = Ending::Refused {
+        reason: "the disk is full".into(),
+        unhealthy: true,
+    };
     for _ in 0..2 {
-        assert_eq!(world.report(&held, refused.clone()).await, Reported::Accepted);
+        assert_eq!(
+            world.report(&held, refused.clone()).await,
+            Reported::Accepted
+        );
     }
     assert_eq!(world.events(), ["Job Queued", "Scaler Wake"]);
-    assert_eq!((world.start("a").await.box_id, world.job("a").attempts), (well, 1));
-    assert!(matches!(world.claim("b", Heavy).await.state, JobState::Queued { .. }));
+    assert_eq!(
+        (world.start("a").await.box_id, world.job("a").attempts),
+        (well, 1)
+    );
+    assert!(matches!(
+        world.claim("b", Heavy).await.state,
+        JobState::Queued { .. }
+    ));
     world.pass(2).await;
-    assert_eq!(world.start("b").await.box_id, sick, "a later heartbeat says that it is well");
+    assert_eq!(
+        world.start("b").await.box_id,
+        sick,
+        "a later heartbeat says that it is well"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -127,9 +240,19 @@ async fn a_job_that_is_always_refused_ends() {
     world.claim("a", Heavy).await;
     for _ in 0..10 {
         let held = lease(world.poll("a").await);
-        world.report(&held, Ending::Refused { reason: "no".into(), unhealthy: false }).await;
+        world
+            .report(
+                &held,
+                Ending::Refused {
+                    reason: "no".into(),
+                    unhealthy: false,
+                },
+            )
+            .await;
     }
-    assert!(matches!(world.outcome("a"), Some(Outcome::Lost { problem }) if problem.message == "box i-1 refused the job: no"));
+    assert!(
+        matches!(world.outcome("a"), Some(Outcome::Lost { problem }) if problem.message == "box i-1 refused the job: no")
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -140,15 +263,30 @@ async fn cancel_ends_a_job_that_no_box_has_and_asks_the_box_for_any_other() {
         world.claim(job, Heavy).await;
     }
     for job in ["queued", "offered", "offered"] {
-        assert!(matches!(world.cancel(job).await.state, JobState::Ended { verdict, .. } if verdict.outcome == Outcome::Cancelled));
+        assert!(
+            matches!(world.cancel(job).await.state, JobState::Ended { verdict, .. } if verdict.outcome == Outcome::Cancelled)
+        );
     }
-    assert!(world.job("running").lease().is_some(), "the slot was handed over");
+    assert!(
+        world.job("running").lease().is_some(),
+        "the slot was handed over"
+    );
     let held = world.start("running").await;
     let problem = Problem::plain("cannot reach the box");
-    let giving_up = Cancel { job: held.hold.job.clone(), problem: Some(problem.clone()) };
+    let giving_up = Cancel {
+        job: held.hold.job.clone(),
+        problem: Some(problem.clone()),
+    };
     assert_eq!(lease(world.ask(giving_up).await.unwrap()), held);
     assert_eq!(lease(world.cancel("running").await), held);
-    assert!(world.from(&host, heartbeat(None, vec![])).await.unwrap().assignments[0].cancel);
+    assert!(
+        world
+            .from(&host, heartbeat(None, vec![]))
+            .await
+            .unwrap()
+            .assignments[0]
+            .cancel
+    );
     world.report(&held, verdict(Outcome::Cancelled)).await;
     assert_eq!(world.outcome("running"), Some(Outcome::Lost { problem }));
 }
@@ -157,12 +295,26 @@ async fn cancel_ends_a_job_that_no_box_has_and_asks_the_box_for_any_other() {
 async fn a_cancelled_job_is_not_placed_again_and_keeps_a_true_exit() {
     let world = World::new();
     world.add(Spot).await;
-    let (refused, exited) = (world.run("refused", Light).await, world.run("exited", Light).await);
+    let (refused, exited) = (
+        world.run("refused", Light).await,
+        world.run("exited", Light).await,
+    );
     world.cancel("refused").await;
     world.cancel("exited").await;
-    world.report(&refused, Ending::Refused { reason: "no".into(), unhealthy: false }).await;
+    world
+        .report(
+            &refused,
+            Ending::Refused {
+                reason: "no".into(),
+                unhealthy: false,
+            },
+        )
+        .await;
     world.finish(&exited).await;
-    assert_eq!([world.outcome("refused"), world.outcome("exited")], [Some(Outcome::Cancelled), Some(PASS)]);
+    assert_eq!(
+        [world.outcome("refused"), world.outcome("exited")],
+        [Some(Outcome::Cancelled), Some(PASS)]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -173,26 +325,72 @@ async fn listings_show_the_jobs_and_give_a_ticket_only_to_its_caller() {
     world.finish(&done).await;
     let running = world.run("ab12-1", Heavy).await;
     world.claim("cd34", Heavy).await;
-    let find = |prefix: &str| Find { prefix: prefix.into() };
+    let find = |prefix: &str| Find {
+        prefix: prefix.into(),
+    };
     assert_eq!(world.ask(find("ab12")).await.unwrap().job, done.hold.job);
     assert_eq!(lease(world.ask(find("ab12-")).await.unwrap()), running);
-    assert_eq!(world.ask(find("c")).await.unwrap(), world.poll("cd34").await);
-    let others = find("ab12-").handle(&world.control, Caller("bob".into())).await.unwrap();
-    assert_eq!(lease(others), Lease { ticket: None, ..running });
-    assert_eq!(refusal(world.ask(find("ab")).await), "ab could be job ab12 or job ab12-1");
+    assert_eq!(
+        world.ask(find("c")).await.unwrap(),
+        world.poll("cd34").await
+    );
+    let others = find("ab12-")
+        .handle(&world.control, Caller("bob".into()))
+        .await
+        .unwrap();
+    assert_eq!(
+        lease(others),
+        Lease {
+            ticket: None,
+            ..running
+        }
+    );
+    assert_eq!(
+        refusal(world.ask(find("ab")).await),
+        "ab could be job ab12 or job ab12-1"
+    );
     for prefix in ["", "x", "A B"] {
-        assert_eq!(refusal(world.ask(find(prefix)).await), format!("there is no job {prefix:?}"));
+        assert_eq!(
+            refusal(world.ask(find(prefix)).await),
+            format!("there is no job {prefix:?}")
+        );
     }
 
     let jobs = world.ask(Jobs { limit: u32::MAX }).await.unwrap();
-    let shown: Vec<_> = jobs.iter().map(|job| (job.job.as_str(), job.started_at.is_some(), job.outcome.clone())).collect();
-    assert_eq!(shown, [("cd34", false, None), ("ab12-1", true, None), ("ab12", true, Some(PASS))]);
+    let shown: Vec<_> = jobs
+        .iter()
+        .map(|job| {
+            (
+                job.job.as_str(),
+                job.started_at.is_some(),
+                job.outcome.clone(),
+            )
+        })
+        .collect();
+    assert_eq!(
+        shown,
+        [
+            ("cd34", false, None),
+            ("ab12-1", true, None),
+            ("ab12", true, Some(PASS))
+        ]
+    );
     for limit in [0, 2] {
-        assert_eq!(world.ask(Jobs { limit }).await.unwrap(), jobs[..limit as usize]);
+        assert_eq!(
+            world.ask(Jobs { limit }).await.unwrap(),
+            jobs[..limit as usize]
+        );
     }
     let status = world.status().await;
-    assert_eq!((&status.boxes[0].box_id, &status.queue[..]), (&host, &jobs[..1]));
-    let slots: Vec<_> = status.boxes[0].slots.iter().map(|slot| slot.job.as_ref()).collect();
+    assert_eq!(
+        (&status.boxes[0].box_id, &status.queue[..]),
+        (&host, &jobs[..1])
+    );
+    let slots: Vec<_> = status.boxes[0]
+        .slots
+        .iter()
+        .map(|slot| slot.job.as_ref())
+        .collect();
     assert_eq!(slots, [Some(&jobs[1]), None]);
 }
 
@@ -200,37 +398,94 @@ async fn listings_show_the_jobs_and_give_a_ticket_only_to_its_caller() {
 async fn no_text_is_too_long_to_store() {
     let world = World::new();
     let (host, long) = (world.add(OnDemand).await, "é".repeat(300_000));
-    world.ask(Claim { command: format!("x{long}"), layer: Some(long.clone()), ..claim("a", Heavy) }).await.unwrap();
-    assert_eq!(world.job("a").claim.command.len(), limits::COMMAND_SHOWN_BYTES - 1);
+    world
+        .ask(Claim {
+            command: format!("x{long}"),
+            layer: Some(long.clone()),
+            ..claim("a", Heavy)
+        })
+        .await
+        .unwrap();
+    assert_eq!(
+        world.job("a").claim.command.len(),
+        limits::COMMAND_SHOWN_BYTES - 1
+    );
     let (held, problem) = (world.start("a").await, Problem::new(&long, &long));
-    world.ask(Cancel { job: held.hold.job.clone(), problem: Some(problem.clone()) }).await.unwrap();
-    assert_eq!(world.report(&held, verdict(Outcome::SetupFailed { problem })).await, Reported::Accepted);
-    world.from(&host, heartbeat(Some(long), vec![])).await.unwrap();
+    world
+        .ask(Cancel {
+            job: held.hold.job.clone(),
+            problem: Some(problem.clone()),
+        })
+        .await
+        .unwrap();
+    assert_eq!(
+        world
+            .report(&held, verdict(Outcome::SetupFailed { problem }))
+            .await,
+        Reported::Accepted
+    );
+    world
+        .from(&host, heartbeat(Some(long), vec![]))
+        .await
+        .unwrap();
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_grant_is_only_for_its_projects_and_callers() {
-    let rule = |name, environment, projects: &str, callers: &str| {
-        serde_json::json!({ "name": name, "project_id": "p", "environment": environment, "path": "/ci", "projects": [projects], "callers": [callers] })
-    };
+    let rule = |name, environment, projects: &str, callers: &str| serde_json::json!({ "name": name, "project_id": "p", "environment": environment, "path": "/ci", "projects": [projects], "callers": [callers] });
     let grants = [
         rule("ci", "blog-env", "blog", "*"),
-        rule("ci", "shop-env", "sh*", "arn:aws:sts::111122223333:assumed-role/Dev/*"),
+        rule(
+            "ci",
+            "shop-env",
+            "sh*",
+            "arn:aws:sts::111122223333:assumed-role/Dev/*",
+        ),
         rule("other-project", "dev", "shop2", "*"),
         rule("other-caller", "dev", "*", "*/Ops/*"),
     ];
     let secrets = serde_json::json!({ "url": "https://secrets.example", "identity_id": "id", "grants": grants });
-    let world = World::with(|control| control.secrets = Some(serde_json::from_value(secrets).unwrap()));
+    let world =
+        World::with(|control| control.secrets = Some(serde_json::from_value(secrets).unwrap()));
     let host = world.add(OnDemand).await;
-    assert_eq!(world.from(&host, register(None)).await.unwrap().infisical.unwrap().identity_id, "id");
-    let naming = |names: &[&str]| Claim { grants: names.iter().map(|name| name.to_string()).collect(), ..claim("a", Heavy) };
+    assert_eq!(
+        world
+            .from(&host, register(None))
+            .await
+            .unwrap()
+            .infisical
+            .unwrap()
+            .identity_id,
+        "id"
+    );
+    let naming = |names: &[&str]| Claim {
+        grants: names.iter().map(|name| name.to_string()).collect(),
+        ..claim("a", Heavy)
+    };
     let commits = world.commits();
-    for (name, why) in [("other-project", "is not for"), ("other-caller", "is not for"), ("c*", "has no grant")] {
-        assert!(refusal(world.ask(naming(&["ci", name])).await).contains(why), "{name}");
+    for (name, why) in [
+        ("other-project", "is not for"),
+        ("other-caller", "is not for"),
+        ("c*", "has no grant"),
+    ] {
+        assert!(
+            refusal(world.ask(naming(&["ci", name])).await).contains(why),
+            "{name}"
+        );
     }
-    assert!(refusal(World::new().ask(naming(&["ci"])).await).ends_with("this fleet has no Infisical"));
+    assert!(
+        refusal(World::new().ask(naming(&["ci"])).await).ends_with("this fleet has no Infisical")
+    );
     assert_eq!(world.commits(), commits);
     let held = lease(world.ask(naming(&["ci", "ci"])).await.unwrap());
-    let grant = Grant { name: "ci".into(), project_id: "p".into(), environment: "shop-env".into(), path: "/ci".into() };
-    assert_eq!(world.from(&host, pull(&held)).await.unwrap().grants, [grant]);
+    let grant = Grant {
+        name: "ci".into(),
+        project_id: "p".into(),
+        environment: "shop-env".into(),
+        path: "/ci".into(),
+    };
+    assert_eq!(
+        world.from(&host, pull(&held)).await.unwrap().grants,
+        [grant]
+    );
 }

@@ -12,6 +12,7 @@ use tower::ServiceExt;
 use super::world::{World, lease};
 use crate::api::{Caller, Identity};
 use crate::aws::{self, Environment};
+use crate::model::Job;
 use crate::{Policy, scaler};
 
 const BOX: &str = "i-0123456789abcdef0";
@@ -24,7 +25,9 @@ fn sample(name: &str) -> Value {
 }
 
 fn samples_of(function: &str) -> Vec<String> {
-    let names = std::fs::read_dir(EVENTS).unwrap().map(|file| file.unwrap().path());
+    let names = std::fs::read_dir(EVENTS)
+        .unwrap()
+        .map(|file| file.unwrap().path());
     let names = names.map(|path| path.file_stem().unwrap().to_str().unwrap().to_owned());
     names.filter(|name| name.starts_with(function)).collect()
 }
@@ -44,7 +47,10 @@ async fn invoke(world: &World, event: &Value) -> (u16, Value) {
     let service = aws::api_service(world.control.clone(), "testbed-BoxRole".into());
     let response = service.oneshot(request).await.unwrap();
     let status = response.status().as_u16();
-    (status, serde_json::from_slice(&to_bytes(response.into_body(), usize::MAX).await.unwrap()).unwrap())
+    (
+        status,
+        serde_json::from_slice(&to_bytes(response.into_body(), usize::MAX).await.unwrap()).unwrap(),
+    )
 }
 
 #[tokio::test(start_paused = true)]
@@ -55,7 +61,11 @@ async fn the_api_samples_make_a_whole_run() {
         ("claim", "/state/box_id", json!(BOX)),
         ("poll", "/state/state", json!("leased")),
         ("pull", "/pulled", json!(true)),
-        ("status", "/boxes/0/slots/0/job/caller", json!("arn:aws:sts::111122223333:assumed-role/Developer/ada")),
+        (
+            "status",
+            "/boxes/0/slots/0/job/caller",
+            json!("arn:aws:sts::111122223333:assumed-role/Developer/ada"),
+        ),
         ("cancel", "/attempts", json!(1)),
         ("heartbeat", "/assignments/0/cancel", json!(true)),
         ("report", "", json!("accepted")),
@@ -66,14 +76,26 @@ async fn the_api_samples_make_a_whole_run() {
     assert_eq!(samples_of("api-").len(), run.len());
     for (verb, part, expected) in run {
         let mut event = sample(&format!("api-{verb}"));
-        if verb == "pull" {
-            // No sample can know the ticket.
-            let mut body: Value = serde_json::from_str(event["body"].as_str().unwrap()).unwrap();
-            body["ticket"] = json!(world.job(JOB).lease().unwrap().ticket.as_ref().unwrap().digest());
-            event["body"] = body.to_string().into();
+        if let Some(lease) = world.wire.state().ledger.jobs.values().find_map(Job::lease) {
+            // No sample can know the generation or the ticket.
+            let ticket = json!(lease.ticket.as_ref().unwrap().digest()).to_string();
+            let body = event["body"]
+                .as_str()
+                .unwrap()
+                .replace(&format!("\"{}\"", "7e".repeat(32)), &ticket);
+            event["body"] = body
+                .replace(
+                    "\"generation\":1",
+                    &format!("\"generation\":{}", lease.hold.generation.0),
+                )
+                .into();
         }
         let (status, reply) = invoke(&world, &event).await;
-        assert_eq!((status, reply.pointer(part)), (200, Some(&expected)), "{verb}: {reply}");
+        assert_eq!(
+            (status, reply.pointer(part)),
+            (200, Some(&expected)),
+            "{verb}: {reply}"
+        );
     }
 }
 
@@ -85,12 +107,20 @@ async fn every_route_refuses_the_other_side_and_the_nameless() {
         let mut event = sample(&name);
         let by_box = event["rawPath"].as_str().unwrap().starts_with("/box/");
         let other_side = authorizer(if by_box { "api-claim" } else { "api-pull" });
-        for wrong in [other_side, json!(null), json!({ "iam": null }), json!({ "iam": { "userArn": null } })] {
+        for wrong in [
+            other_side,
+            json!(null),
+            json!({ "iam": null }),
+            json!({ "iam": { "userArn": null } }),
+        ] {
             event["requestContext"]["authorizer"] = wrong;
             // Local mode's way to name a box means nothing here.
             event["headers"]["x-testbed-local-box"] = BOX.into();
             let (status, reply) = invoke(&world, &event).await;
-            assert!(status == 403 && reply["hint"].is_string(), "{name}: {status} {reply}");
+            assert!(
+                status == 403 && reply["hint"].is_string(),
+                "{name}: {status} {reply}"
+            );
         }
     }
     assert_eq!(world.wire.state().calls, 0);
@@ -100,9 +130,19 @@ async fn every_route_refuses_the_other_side_and_the_nameless() {
 async fn bad_requests_are_refused_and_added_fields_are_not() {
     let world = world(Group::Heavy);
     for (part, value, status, says) in [
-        ("/headers/x-testbed-protocol", "0", 400, "upgrade the testbed CLI"),
+        (
+            "/headers/x-testbed-protocol",
+            "0",
+            400,
+            "upgrade the testbed CLI",
+        ),
         ("/headers/x-testbed-protocol", "2", 400, "upgrade the stack"),
-        ("/headers/x-testbed-protocol", "one", 400, "names no protocol version"),
+        (
+            "/headers/x-testbed-protocol",
+            "one",
+            400,
+            "names no protocol version",
+        ),
         ("/body", "{", 400, "bad request"),
         ("/body", r#"{"limit":-1}"#, 400, "bad request"),
         ("/rawPath", "/caller/dance", 404, "no such call"),
@@ -111,25 +151,50 @@ async fn bad_requests_are_refused_and_added_fields_are_not() {
         let mut event = sample("api-jobs");
         *event.pointer_mut(part).unwrap() = value.into();
         let answer = invoke(&world, &event).await;
-        assert!(answer.0 == status && answer.1.to_string().contains(says), "{value}: {answer:?}");
+        assert!(
+            answer.0 == status && answer.1.to_string().contains(says),
+            "{value}: {answer:?}"
+        );
     }
     world.wire.state().down = true;
-    assert_eq!(invoke(&world, &sample("api-jobs")).await, (503, json!({ "message": "try again" })));
+    assert_eq!(
+        invoke(&world, &sample("api-jobs")).await,
+        (503, json!({ "message": "try again" }))
+    );
 }
 
 #[test]
 fn an_arn_names_a_box_only_under_the_box_role() {
-    let caller = |resource: &str| Some(Identity::Caller(Caller(format!("arn:aws:sts::1:{resource}"))));
+    let caller = |resource: &str| {
+        Some(Identity::Caller(Caller(format!(
+            "arn:aws:sts::1:{resource}"
+        ))))
+    };
     for (resource, expected) in [
-        ("assumed-role/Box/i-1", Some(Identity::Box("i-1".parse().unwrap()))),
+        (
+            "assumed-role/Box/i-1",
+            Some(Identity::Box("i-1".parse().unwrap())),
+        ),
         ("assumed-role/Box/../i-1", None),
         ("assumed-role/Box2/i-1", caller("assumed-role/Box2/i-1")),
-        ("user/assumed-role/Box/i-1", caller("user/assumed-role/Box/i-1")),
-        ("assumed-role/Dev/from-profile-1799053200", caller("assumed-role/Dev/from-profile")),
-        ("assumed-role/Dev/ada-lovelace1815", caller("assumed-role/Dev/ada-lovelace1815")),
+        (
+            "user/assumed-role/Box/i-1",
+            caller("user/assumed-role/Box/i-1"),
+        ),
+        (
+            "assumed-role/Dev/from-profile-1799053200",
+            caller("assumed-role/Dev/from-profile"),
+        ),
+        (
+            "assumed-role/Dev/ada-lovelace1815",
+            caller("assumed-role/Dev/ada-lovelace1815"),
+        ),
         ("user/ada-1799053200", caller("user/ada-1799053200")),
     ] {
-        assert_eq!(Identity::from_arn(&format!("arn:aws:sts::1:{resource}"), "Box"), expected);
+        assert_eq!(
+            Identity::from_arn(&format!("arn:aws:sts::1:{resource}"), "Box"),
+            expected
+        );
     }
     assert_eq!(Identity::from_arn("ada", "Box"), None);
 }
@@ -139,19 +204,34 @@ async fn each_scaler_sample_ends_in_a_tick() {
     let triggers = [
         ("schedule", None),
         ("wake", None),
-        ("spot-interruption", Some("EC2 is taking the spot instance back")),
-        ("rebalance", Some("EC2 may soon take the spot instance back")),
+        (
+            "spot-interruption",
+            Some("EC2 is taking the spot instance back"),
+        ),
+        (
+            "rebalance",
+            Some("EC2 may soon take the spot instance back"),
+        ),
     ];
     assert_eq!(samples_of("scaler-").len(), triggers.len());
     for (trigger, draining) in triggers {
         let world = world(Group::Light);
         invoke(&world, &sample("api-register")).await;
-        assert_eq!(lease(world.claim("a", Kind::Light).await).box_id, BOX.parse::<BoxId>().unwrap());
+        assert_eq!(
+            lease(world.claim("a", Kind::Light).await).box_id,
+            BOX.parse::<BoxId>().unwrap()
+        );
         world.claim("b", Kind::Heavy).await;
         let metrics = aws::on_trigger(&world.control, &sample(&format!("scaler-{trigger}"))).await;
-        assert_eq!((metrics.unwrap().unwrap().waiting_jobs, world.counts().0), (1, 1));
+        assert_eq!(
+            (metrics.unwrap().unwrap().waiting_jobs, world.counts().0),
+            (1, 1)
+        );
         assert_eq!(world.status().await.boxes[0].draining.as_deref(), draining);
-        assert_eq!(world.tally.counts().contains_key("groups prepared"), trigger == "schedule");
+        assert_eq!(
+            world.tally.counts().contains_key("groups prepared"),
+            trigger == "schedule"
+        );
     }
 }
 
@@ -170,16 +250,53 @@ async fn a_wake_that_meets_a_tick_waits_for_it() {
 #[test]
 fn settings_come_from_the_environment() {
     let with = |variables: &'static [(&str, &str)]| {
-        Environment(move |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string()))
+        Environment(move |name: &str| {
+            variables
+                .iter()
+                .find(|(key, _)| *key == name)
+                .map(|(_, value)| value.to_string())
+        })
     };
-    let set = with(&[("TESTBED_IDLE_FOR", "15m"), ("TESTBED_REPLACE_AT_ONCE", "3"), ("TESTBED_BUSY_FOR", "")]);
-    assert_eq!(set.policy().unwrap(), Policy { idle_for: Duration::from_mins(15), replace_at_once: 3, ..Policy::default() });
+    let set = with(&[
+        ("TESTBED_IDLE_FOR", "15m"),
+        ("TESTBED_REPLACE_AT_ONCE", "3"),
+        ("TESTBED_BUSY_FOR", ""),
+    ]);
+    assert_eq!(
+        set.policy().unwrap(),
+        Policy {
+            idle_for: Duration::from_mins(15),
+            replace_at_once: 3,
+            ..Policy::default()
+        }
+    );
     assert!(set.secrets().unwrap().is_none());
-    let bad = with(&[("TESTBED_IDLE_FOR", "15"), ("TESTBED_INFISICAL_IDENTITY", "id")]);
-    assert_eq!(bad.policy().unwrap_err().to_string(), "TESTBED_IDLE_FOR cannot be \"15\"");
-    assert_eq!(bad.secrets().unwrap_err().to_string(), "TESTBED_INFISICAL_URL is not set");
+    let bad = with(&[
+        ("TESTBED_IDLE_FOR", "15"),
+        ("TESTBED_INFISICAL_IDENTITY", "id"),
+    ]);
+    assert_eq!(
+        bad.policy().unwrap_err().to_string(),
+        "TESTBED_IDLE_FOR cannot be \"15\""
+    );
+    assert_eq!(
+        bad.secrets().unwrap_err().to_string(),
+        "TESTBED_INFISICAL_URL is not set"
+    );
     let grants = r#"[{"name":"ci","project_id":"p","environment":"e","path":"/","projects":["*"],"callers":["*"]}]"#;
-    let all = Environment(|name: &str| Some(if name == "TESTBED_GRANTS" { grants } else { name }.to_owned()));
+    let all = Environment(|name: &str| {
+        Some(
+            if name == "TESTBED_GRANTS" {
+                grants
+            } else {
+                name
+            }
+            .to_owned(),
+        )
+    });
     let secrets = all.secrets().unwrap().unwrap();
-    assert_eq!((secrets.url.as_str(), secrets.grants[0].name.as_str()), ("TESTBED_INFISICAL_URL", "ci"));
+    assert_eq!(
+        (secrets.url.as_str(), secrets.grants[0].name.as_str()),
+        ("TESTBED_INFISICAL_URL", "ci")
+    );
 }

@@ -26,7 +26,6 @@ const WAKE: u64 = 3;
 enum Rule {
     Backlog,
     OneEveryTwoMinutes,
-    
 }
 
 enum Happening {
@@ -55,11 +54,22 @@ impl Agenda {
         }
         let mut agenda = Self::default();
         for second in arrivals {
-            let kind = if random.f64() < heavy_share { Kind::Heavy } else { Kind::Light };
+            let kind = if random.f64() < heavy_share {
+                Kind::Heavy
+            } else {
+                Kind::Light
+            };
             let normal = (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
-            agenda.add(second, Happening::Arrives { kind, runs_for: (360.0 * (0.5 * normal).exp()) as u64 });
+            agenda.add(
+                second,
+                Happening::Arrives {
+                    kind,
+                    runs_for: (360.0 * (0.5 * normal).exp()) as u64,
+                },
+            );
         }
-        (0..(DAY + 4 * 3600) / 60).for_each(|minute| agenda.add(minute * 60 + random.u64(..60), Happening::Tick));
+        (0..(DAY + 4 * 3600) / 60)
+            .for_each(|minute| agenda.add(minute * 60 + random.u64(..60), Happening::Tick));
         agenda
     }
 }
@@ -87,10 +97,14 @@ impl Day<'_> {
             fleet.now = epoch() + Duration::from_secs(second);
             match happening {
                 Happening::Arrives { kind, runs_for } => {
-                    let job = Job::new(claim(&format!("w{number}"), kind), String::new(), vec![], fleet.now);
+                    let job = Job::new(
+                        claim(&format!("w{number}"), kind),
+                        String::new(),
+                        vec![],
+                        fleet.now,
+                    );
                     fleet.waiters.push(Stored::create(job.waiter(fleet.now)).1);
                     self.jobs.push((job, second, runs_for));
-                    
                 }
                 Happening::Ends(id, hold) => {
                     let host = fleet.boxes.iter_mut().find(|host| host.id == id).unwrap();
@@ -100,9 +114,18 @@ impl Day<'_> {
                 }
                 Happening::Boots(id, group) => {
                     let call = register(None);
-                    let agent = Agent { address: call.address, certificate: call.certificate, ami: None };
-                    fleet.beats.insert(id.clone(), Beat::new(id.clone(), call.vitals, &[], fleet.now));
-                    fleet.boxes.push(Stored::create(BoxRecord::new(id, group, Some(agent), fleet.now)).1);
+                    let agent = Agent {
+                        address: call.address,
+                        certificate: call.certificate,
+                        ami: None,
+                    };
+                    fleet.beats.insert(
+                        id.clone(),
+                        Beat::new(id.clone(), call.vitals, &[], fleet.now),
+                    );
+                    fleet
+                        .boxes
+                        .push(Stored::create(BoxRecord::new(id, group, Some(agent), fleet.now)).1);
                 }
                 Happening::Tick => self.tick(second),
             }
@@ -113,7 +136,11 @@ impl Day<'_> {
     }
 
     fn boxes(&self) -> u64 {
-        self.observed.groups.iter().map(|group| group.live.len() as u64).sum()
+        self.observed
+            .groups
+            .iter()
+            .map(|group| group.live.len() as u64)
+            .sum()
     }
 
     fn dispatch(&mut self, second: u64) {
@@ -123,10 +150,19 @@ impl Day<'_> {
                 && let waiter = fleet.line(kind)[0].waiter.clone()
                 && let Some(index) = fleet.place(&waiter)
             {
-                let queued = self.jobs.iter().position(|(job, ..)| job.claim.job == waiter.job).unwrap();
+                let queued = self
+                    .jobs
+                    .iter()
+                    .position(|(job, ..)| job.claim.job == waiter.job)
+                    .unwrap();
                 let (job, arrived, runs_for) = self.jobs.remove(queued);
-                let (job, host) = job.leased(&fleet.boxes[index], fleet.policy, fleet.now).unwrap();
-                self.agenda.add(second + runs_for, Happening::Ends(host.id.clone(), job.lease().unwrap().hold.clone()));
+                let (job, host) = job
+                    .leased(&fleet.boxes[index], fleet.policy, fleet.now)
+                    .unwrap();
+                self.agenda.add(
+                    second + runs_for,
+                    Happening::Ends(host.id.clone(), job.lease().unwrap().hold.clone()),
+                );
                 self.waits.push(second - arrived);
                 fleet.boxes[index] = fleet.boxes[index].succeed(host).1;
                 fleet.waiters.retain(|other| other.job != waiter.job);
@@ -140,7 +176,12 @@ impl Day<'_> {
         fleet.now += fleet.policy.busy_for;
         for kind in [Kind::Heavy, Kind::Light] {
             let newest = fleet.waiting(kind).map(|waiter| waiter.since).max();
-            let Some(earned) = fleet.starved_since(kind).and_then(|since| newest.max(Some(since))) else { continue };
+            let Some(earned) = fleet
+                .starved_since(kind)
+                .and_then(|since| newest.max(Some(since)))
+            else {
+                continue;
+            };
             let earned = age(epoch(), earned).as_secs();
             if earned >= second {
                 self.agenda.0.insert((earned + WAKE, 0), Happening::Tick);
@@ -169,8 +210,14 @@ impl Day<'_> {
                         self.agenda.add(second + BOOT, Happening::Boots(id, group));
                     }
                 }
-                Step::Retire { ref id, shrink: true } => {
-                    let view = groups.iter_mut().find(|view| view.live.contains(id)).unwrap();
+                Step::Retire {
+                    ref id,
+                    shrink: true,
+                } => {
+                    let view = groups
+                        .iter_mut()
+                        .find(|view| view.live.contains(id))
+                        .unwrap();
                     view.live.retain(|other| other != id);
                     view.desired -= 1;
                     fleet.boxes.retain(|host| host.id != *id);
@@ -181,7 +228,10 @@ impl Day<'_> {
         if self.rule == Rule::Backlog && !actions.is_empty() {
             self.watch.update(&self.observed);
             let again = plan(&self.observed, &self.watch).actions;
-            assert!(again.is_empty(), "planning again after {actions:?} gives {again:?}");
+            assert!(
+                again.is_empty(),
+                "planning again after {actions:?} gives {again:?}"
+            );
         }
     }
 }
@@ -190,16 +240,38 @@ impl Day<'_> {
 fn simulate(rule: Rule, policy: Policy, heavy_share: f64, heavy_max: u32) -> (f64, f64) {
     // Nobody falls silent here, which saves simulating heartbeats and polls.
     let never = Duration::from_hours(1000);
-    let policy = &Policy { silent_after: never, waiter_silent_after: never, waiter_gone_after: never, ..policy };
+    let policy = &Policy {
+        silent_after: never,
+        waiter_silent_after: never,
+        waiter_gone_after: never,
+        ..policy
+    };
     let (mut waits, mut box_seconds) = (Vec::new(), 0);
     for seed in 0..DAYS {
-        let group = |group, max| GroupView { group, min: 0, max, desired: 0, live: vec![], leaving: vec![] };
-        let fleet = Fleet { policy, now: epoch(), boxes: vec![], beats: BTreeMap::new(), waiters: vec![] };
+        let group = |group, max| GroupView {
+            group,
+            min: 0,
+            max,
+            desired: 0,
+            live: vec![],
+            leaving: vec![],
+        };
+        let fleet = Fleet {
+            policy,
+            now: epoch(),
+            boxes: vec![],
+            beats: BTreeMap::new(),
+            waiters: vec![],
+        };
         let groups = vec![group(Group::Heavy, heavy_max), group(Group::Light, 4)];
         let mut day = Day {
             rule,
             agenda: Agenda::of_day(seed, heavy_share),
-            observed: Observed { fleet, groups, image: None },
+            observed: Observed {
+                fleet,
+                groups,
+                image: None,
+            },
             watch: Watch::default(),
             jobs: Vec::new(),
             grown_at: None,
@@ -211,19 +283,36 @@ fn simulate(rule: Rule, policy: Policy, heavy_share: f64, heavy_max: u32) -> (f6
         box_seconds += day.box_seconds;
     }
     waits.sort_unstable();
-    (waits[waits.len() * 95 / 100] as f64, box_seconds as f64 / 3600.0 / DAYS as f64)
+    (
+        waits[waits.len() * 95 / 100] as f64,
+        box_seconds as f64 / 3600.0 / DAYS as f64,
+    )
 }
 
 /// For the defaults and for the eager setting: how many times shorter the wait is than under the
 /// rule, and how many times the box-hours that takes.
 fn compare(heavy_share: f64, heavy_max: u32) -> [(f64, f64); 2] {
-    let eager = Policy { busy_for: Duration::ZERO, idle_for: Duration::from_mins(20), ..Policy::default() };
-    let (wait, hours) = simulate(Rule::OneEveryTwoMinutes, Policy::default(), heavy_share, heavy_max);
-    println!("heavy share {heavy_share}, maximum {heavy_max}\n  the rule: {wait} s, {hours:.1} box-hours");
+    let eager = Policy {
+        busy_for: Duration::ZERO,
+        idle_for: Duration::from_mins(20),
+        ..Policy::default()
+    };
+    let (wait, hours) = simulate(
+        Rule::OneEveryTwoMinutes,
+        Policy::default(),
+        heavy_share,
+        heavy_max,
+    );
+    println!(
+        "heavy share {heavy_share}, maximum {heavy_max}\n  the rule: {wait} s, {hours:.1} box-hours"
+    );
     [("defaults", Policy::default()), ("eager", eager)].map(|(name, policy)| {
         let ours = simulate(Rule::Backlog, policy, heavy_share, heavy_max);
         let (shorter, cost) = (wait / ours.0, ours.1 / hours);
-        println!("  {name}: {} s, {:.1} box-hours: {shorter:.1}x shorter for {cost:.2}x", ours.0, ours.1);
+        println!(
+            "  {name}: {} s, {:.1} box-hours: {shorter:.1}x shorter for {cost:.2}x",
+            ours.0, ours.1
+        );
         (shorter, cost)
     })
 }

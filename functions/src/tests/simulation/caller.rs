@@ -10,8 +10,15 @@ use super::{Sim, seconds};
 use crate::tests::world::{ada, chance, claim};
 
 pub async fn run(sim: Rc<Sim>, number: u32) {
-    let kind = if chance(0.35) { Kind::Heavy } else { Kind::Light };
-    let claim = Claim { detached: chance(0.1), ..claim(&format!("w{}-{number}", fastrand::u8(..4)), kind) };
+    let kind = if chance(0.35) {
+        Kind::Heavy
+    } else {
+        Kind::Light
+    };
+    let claim = Claim {
+        detached: chance(0.1),
+        ..claim(&format!("w{}-{number}", fastrand::u8(..4)), kind)
+    };
     let (me, job) = (ada(), claim.job.clone());
     let mut view = sim.insist(&me, &claim).await.unwrap();
     loop {
@@ -19,12 +26,27 @@ pub async fn run(sim: Rc<Sim>, number: u32) {
             return;
         }
         if sim.strikes("caller cancelled", 0.015) {
-            view = sim.insist(&me, &Cancel { job: job.clone(), problem: None }).await.unwrap();
+            view = sim
+                .insist(
+                    &me,
+                    &Cancel {
+                        job: job.clone(),
+                        problem: None,
+                    },
+                )
+                .await
+                .unwrap();
         }
         match &view.state {
             JobState::Queued { poll_after, .. } => sleep(*poll_after).await,
             JobState::Leased(lease) => {
-                let agent = || sim.agents.borrow().get(&lease.box_id).cloned().filter(|agent| !agent.partitioned.get());
+                let agent = || {
+                    sim.agents
+                        .borrow()
+                        .get(&lease.box_id)
+                        .cloned()
+                        .filter(|agent| !agent.partitioned.get())
+                };
                 if sim.strikes("caller slept", 0.05) {
                     sleep(seconds(30..120)).await;
                 }
@@ -37,7 +59,10 @@ pub async fn run(sim: Rc<Sim>, number: u32) {
                 }
             }
             JobState::Ended { verdict, .. } => {
-                return assert_eq!(sim.world.outcome(job.as_str()).as_ref(), Some(&verdict.outcome));
+                return assert_eq!(
+                    sim.world.outcome(job.as_str()).as_ref(),
+                    Some(&verdict.outcome)
+                );
             }
             JobState::Away { .. } => unreachable!("there is no fallback"),
         }

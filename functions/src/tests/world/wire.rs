@@ -52,7 +52,12 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 4] = [Self::Conflict, Self::Throttle, Self::LostRequest, Self::LostReply];
+    pub const ALL: [Self; 4] = [
+        Self::Conflict,
+        Self::Throttle,
+        Self::LostRequest,
+        Self::LostReply,
+    ];
 }
 
 struct Gate {
@@ -63,7 +68,11 @@ struct Gate {
 
 impl Wire {
     pub fn new(tally: Tally) -> Self {
-        Self { engine: Engine::in_memory().unwrap(), tally, state: Arc::default() }
+        Self {
+            engine: Engine::in_memory().unwrap(),
+            tally,
+            state: Arc::default(),
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -79,7 +88,11 @@ impl Wire {
         rival: impl Future<Output = B>,
     ) -> (A, B) {
         let ((reached, on_reached), (open, opened)) = (oneshot::channel(), oneshot::channel());
-        self.state().gate = Some(Gate { partition, reached, opened });
+        self.state().gate = Some(Gate {
+            partition,
+            reached,
+            opened,
+        });
         tokio::join!(first, async {
             let reached = tokio::time::timeout(Duration::from_secs(60), on_reached).await;
             reached.expect("the first never wrote").unwrap();
@@ -93,7 +106,9 @@ impl Wire {
         let operation = operation(&request);
         let mut body = String::from_utf8(request.body().bytes().unwrap().to_vec()).unwrap();
         let write = matches!(operation, "PutItem" | "TransactWriteItems");
-        let held = |gate: &mut Gate| write && body.contains(&format!(r#""pk":{{"S":"{}"}}"#, gate.partition));
+        let held = |gate: &mut Gate| {
+            write && body.contains(&format!(r#""pk":{{"S":"{}"}}"#, gate.partition))
+        };
         let gate = self.state().gate.take_if(held);
         if let Some(gate) = gate {
             gate.reached.send(()).unwrap();
@@ -104,11 +119,23 @@ impl Wire {
         let fault = self.fault(write);
         match fault {
             Some(Fault::LostRequest) => return Err(lost()),
-            Some(Fault::Conflict) => return Ok(refusal(operation, "TransactionConflict", "TransactionConflictException")),
-            Some(Fault::Throttle) => return Ok(refusal(operation, "ThrottlingError", "ThrottlingException")),
+            Some(Fault::Conflict) => {
+                return Ok(refusal(
+                    operation,
+                    "TransactionConflict",
+                    "TransactionConflictException",
+                ));
+            }
+            Some(Fault::Throttle) => {
+                return Ok(refusal(operation, "ThrottlingError", "ThrottlingException"));
+            }
             Some(Fault::LostReply) => {}
             // The engine scans all its tokens on each call, so give it only those that may come again.
-            None if request.headers().get("amz-sdk-request").is_some_and(|sent| sent.contains("attempt=1")) => {
+            None if request
+                .headers()
+                .get("amz-sdk-request")
+                .is_some_and(|sent| sent.contains("attempt=1")) =>
+            {
                 body = body.replacen("\"ClientRequestToken\"", "\"Unused\"", 1);
             }
             None => {}
@@ -124,7 +151,11 @@ impl Wire {
             _ => self.tally.add("commit refused"),
         }
         sleep(self.latency()).await;
-        if fault.is_some() { Err(lost()) } else { Ok(reply) }
+        if fault.is_some() {
+            Err(lost())
+        } else {
+            Ok(reply)
+        }
     }
 
     fn latency(&self) -> Duration {
