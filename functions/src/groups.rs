@@ -43,10 +43,3 @@ pub enum Terminated {
     /// Nothing was done, because the group cannot shrink.
     AtMinimum,
 }
-
-pub(crate) fn name(group: Group) -> &'static str {
-    match group {
-        Group::Heavy => "heavy",
-        Group::Light => "light",
-    }
-}

@@ -3,6 +3,7 @@
 //! Every call is safe to repeat. Who calls comes from IAM, never from the body. A refusal has a 4xx
 //! status and a [`Problem`] as its body; 429 and 5xx mean "try again".
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -55,6 +56,15 @@ pub enum Group {
     Heavy,
     /// Spot, with two light slots.
     Light,
+}
+
+impl fmt::Display for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Heavy => "heavy",
+            Self::Light => "light",
+        })
+    }
 }
 
 /// Asks for a slot.

@@ -202,6 +202,48 @@ fn refusal(status: StatusCode, body: &[u8]) -> Problem {
 mod tests {
     use super::*;
 
+    /// Makes one call to a server that gives these statuses in turn, and counts the requests.
+    async fn call_through(statuses: &'static [u16]) -> (Result<(), CallError>, usize) {
+        use std::io::{BufRead, BufReader, Read, Write};
+
+        let socket = std::env::temp_dir().join(format!("testbed-{}.sock", crate::JobId::random()));
+        let listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+        let (count, counted) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            for (status, stream) in statuses.iter().zip(listener.incoming()) {
+                let mut request = BufReader::new(stream.unwrap());
+                request.skip_until(b'{').unwrap();
+                request
+                    .read_exact(&mut [0; br#""limit":1}"#.len()])
+                    .unwrap();
+                count.send(()).unwrap();
+                let reply = format!(
+                    "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: 2\r\n\r\n[]"
+                );
+                request.get_mut().write_all(reply.as_bytes()).unwrap();
+            }
+        });
+        let answer = Client::local(&socket, None)
+            .unwrap()
+            .call(&crate::api::Jobs { limit: 1 })
+            .await;
+        std::fs::remove_file(socket).unwrap();
+        (answer.map(drop), counted.try_iter().count())
+    }
+
+    #[tokio::test]
+    async fn a_throttled_call_is_repeated_and_a_refused_one_is_not() {
+        assert!(matches!(call_through(&[429, 503, 200]).await, (Ok(()), 3)));
+        assert!(matches!(
+            call_through(&[400, 200]).await,
+            (Err(CallError::Refused(_)), 1)
+        ));
+        assert!(matches!(
+            call_through(&[500; 9]).await,
+            (Err(CallError::Silent(_)), 6)
+        ));
+    }
+
     #[test]
     fn a_refusal_gets_the_hint_that_fits() {
         for (status, body, hint) in [

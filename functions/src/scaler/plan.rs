@@ -10,7 +10,7 @@ use testbed_protocol::{BoxId, JobId, Kind};
 
 use super::watch::{Watch, roughly};
 use super::{Observed, Outlook};
-use crate::groups::{self, GroupView};
+use crate::groups::GroupView;
 use crate::model::{BoxRecord, BoxState, age};
 use crate::policy::slots_of;
 
@@ -69,7 +69,7 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Grow { group, desired } => {
-                write!(f, "grow {} to {desired}", groups::name(*group))
+                write!(f, "grow {group} to {desired}")
             }
             Self::Mark {
                 id,

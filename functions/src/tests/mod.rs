@@ -7,6 +7,7 @@ mod edges;
 mod lambdas;
 mod load;
 mod losses;
+mod placement;
 mod queueing;
 mod refusals;
 mod replacing;
