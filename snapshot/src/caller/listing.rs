@@ -1,0 +1,125 @@
+//! Asks git which files make up a worktree: the tracked, and the untracked that are not ignored.
+//!
+//! Only names come from git. What it believes about their contents decides nothing.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use testbed_protocol::Problem;
+
+use crate::git::{Git, Oid, Running, fields};
+use crate::path::{RelPath, as_path, join, printable};
+
+pub struct Listed {
+    pub path: RelPath,
+    pub origin: Origin,
+}
+
+pub enum Origin {
+    /// With the blob that the index names, which may not be what is on disk.
+    Tracked(Oid),
+    Submodule,
+    /// Tracked by a submodule or another repository inside the worktree.
+    Nested,
+    Untracked,
+}
+
+/// The searches for untracked files. They are the slow part, so they run while the rest goes on.
+pub struct Listing {
+    root: PathBuf,
+    searches: Vec<Running>,
+}
+
+impl Listing {
+    pub fn start(root: &Path, include: &[String]) -> Result<Self> {
+        let others = || Git::at(root).args(["ls-files", "-z", "--others"]);
+        let mut searches = vec![others().args(["--exclude-standard"]).spawn()?];
+        if !include.is_empty() {
+            let globs = include
+                .iter()
+                .map(|glob| format!(":(glob){}", glob.trim_start_matches('/')));
+            searches.push(others().args(["--"]).args(globs).spawn()?);
+        }
+        Ok(Self {
+            root: root.to_owned(),
+            searches,
+        })
+    }
+
+    pub fn tracked(&self) -> Result<Vec<Listed>> {
+        let index = Git::at(&self.root)
+            .args(["ls-files", "-z", "--stage"])
+            .output()?;
+        let mut listed = Vec::new();
+        // A line is: mode, space, object id, space, stage, tab, path.
+        for line in fields(&index, 0) {
+            let tab = line
+                .iter()
+                .position(|&byte| byte == b'\t')
+                .context("git gave a bad listing")?;
+            let path = checked(line.slice(tab + 1..))?;
+            let origin = if line.starts_with(b"160000") {
+                listed.extend(nested(&self.root, path.as_bytes())?);
+                Origin::Submodule
+            } else {
+                Origin::Tracked(line.slice(7..tab - 2).try_into()?)
+            };
+            listed.push(Listed { path, origin });
+        }
+        Ok(listed)
+    }
+
+    pub fn untracked(self) -> Result<Vec<Listed>> {
+        let mut listed = Vec::new();
+        for search in self.searches {
+            for path in fields(&search.output()?, 0) {
+                match path.strip_suffix(b"/") {
+                    Some(repository) => listed.extend(nested(&self.root, repository)?),
+                    None => listed.push(Listed {
+                        path: checked(path)?,
+                        origin: Origin::Untracked,
+                    }),
+                }
+            }
+        }
+        Ok(listed)
+    }
+
+    pub fn all(root: &Path) -> Result<Vec<Listed>> {
+        let listing = Self::start(root, &[])?;
+        let mut listed = listing.tracked()?;
+        listed.extend(listing.untracked()?);
+        Ok(listed)
+    }
+}
+
+/// The files of the repository at `folder`, if there is one, as its own git chooses them.
+fn nested(root: &Path, folder: &[u8]) -> Result<Vec<Listed>> {
+    let inner = root.join(as_path(folder));
+    if inner.is_symlink() || !inner.join(".git").exists() {
+        return Ok(Vec::new());
+    }
+    let listed = Listing::all(&inner).with_context(|| format!("listing {}", printable(folder)))?;
+    let adopt = |Listed { path, origin }| {
+        let origin = if let Origin::Tracked(_) = origin {
+            Origin::Nested
+        } else {
+            origin
+        };
+        Ok(Listed {
+            path: checked(join(folder, path.as_bytes()))?,
+            origin,
+        })
+    };
+    listed.into_iter().map(adopt).collect()
+}
+
+fn checked(path: Bytes) -> Result<RelPath, Problem> {
+    RelPath::try_from(path.clone()).map_err(|why| {
+        Problem::new(
+            format!("cannot send {}: {why}", printable(&path)),
+            "rename it, or add it to .gitignore",
+        )
+    })
+}
