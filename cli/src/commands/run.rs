@@ -1,0 +1,279 @@
+//! `testbed run`: turns flags, a preset and the config into a plan, in that order of precedence.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use testbed_protocol::{Kind, Problem, limits};
+use testbed_snapshot::Worktree;
+
+use crate::config::{Name, Preset, parse_duration, parse_timeout};
+use crate::context::{Checkout, Context};
+use crate::job::plan::Plan;
+use crate::job::{self, env};
+use crate::{classify, ui};
+
+#[derive(clap::Args)]
+#[command(override_usage = "testbed run [OPTIONS] -- COMMAND [ARG]...\n       \
+                            testbed run [OPTIONS] --preset NAME [-- MORE ARGS]")]
+pub struct Args {
+    /// The program and its arguments, passed on as typed; or more arguments for the preset
+    #[arg(trailing_var_arg = true, required_unless_present = "preset")]
+    command: Vec<OsString>,
+
+    /// Run this preset of testbed.toml, from the worktree's root
+    #[arg(long, value_name = "NAME")]
+    preset: Option<String>,
+
+    /// Stop the command after this long [default: 60m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    timeout: Option<Duration>,
+
+    /// Set a variable in the job; with no value, pass on yours
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+
+    /// Give the job a Postgres of its own, and DATABASE_URL
+    #[arg(long)]
+    postgres: bool,
+
+    /// Give the job a Docker socket of its own, as Testcontainers needs
+    #[arg(long)]
+    docker: bool,
+
+    /// Put this grant's secrets in the job's environment
+    #[arg(long, value_name = "GRANT")]
+    secrets: Vec<String>,
+
+    /// Bring matching files back to the same paths, on failure too
+    #[arg(long = "artifact", value_name = "GLOB")]
+    artifacts: Vec<PathBuf>,
+
+    /// Apply the job's changes to source files here
+    #[arg(long, conflicts_with_all = ["shards", "detach"])]
+    pull: bool,
+
+    /// Print the job's id and return; the job runs to its end unwatched
+    #[arg(long)]
+    detach: bool,
+
+    /// Run on N slots at once; {shard} and {shards} in arguments count from 1
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(limits::SHARDS)))]
+    shards: Option<u32>,
+
+    /// Give the job a terminal
+    #[arg(short, long, conflicts_with_all = ["shards", "detach"])]
+    tty: bool,
+
+    #[command(flatten)]
+    common: Common,
+}
+
+/// The flags that `run` and `sync` share.
+#[derive(clap::Args)]
+pub struct Common {
+    /// Take a heavy slot, whatever the command
+    #[arg(long, conflicts_with = "light")]
+    heavy: bool,
+
+    /// Take a light slot, whatever the command
+    #[arg(long)]
+    light: bool,
+
+    /// Use this container image [default: the box's job image]
+    #[arg(long, value_name = "REF")]
+    image: Option<String>,
+
+    /// Install no dependencies
+    #[arg(long)]
+    no_setup: bool,
+
+    /// Give up after waiting this long for a slot [default: 30m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    queue_timeout: Option<Duration>,
+
+    /// Write the outcome and the timings to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+
+    /// Show only errors and warnings besides the job's output
+    #[arg(short, long)]
+    quiet: bool,
+}
+
+impl Common {
+    pub fn apply(self, plan: &mut Plan) -> Result<()> {
+        ui::set_quiet(self.quiet);
+        plan.kind = match (self.heavy, self.light) {
+            (true, _) => Kind::Heavy,
+            (_, true) => Kind::Light,
+            _ => plan.kind,
+        };
+        plan.spec.image = self.image.or(plan.spec.image.take());
+        plan.spec.setup.enabled &= !self.no_setup;
+        plan.queue_timeout = self.queue_timeout.unwrap_or(plan.queue_timeout);
+        plan.record.report = self
+            .report
+            .map(std::path::absolute)
+            .transpose()?
+            .map(Into::into);
+        Ok(())
+    }
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<u8> {
+    let checkout = Checkout::here()?;
+    let plan = plan(context, &checkout, args)?;
+    job::start(context.home()?, checkout, plan).await
+}
+
+fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
+    let Checkout { worktree, config } = checkout;
+    let preset = args.preset.as_ref().map(|name| config.preset(name));
+    let preset = preset.transpose()?.cloned();
+    let mut plan = Plan::new(context, checkout)?;
+    let spec = &mut plan.spec;
+
+    let quoted = args.command.iter().map(|arg| quote(&arg.to_string_lossy()));
+    let script = preset.iter().map(|preset| preset.run.clone());
+    plan.command = script.chain(quoted).collect::<Vec<_>>().join(" ");
+    let words = shlex::split(&plan.command).unwrap_or_default();
+    ensure!(
+        !classify::is_testbed(&words),
+        Problem::new(
+            "a job cannot be testbed itself",
+            "leave out the second `testbed run --`"
+        )
+    );
+    match &preset {
+        Some(preset) => spec.argv = through_shell(&preset.run, args.command),
+        None => (spec.argv, spec.folder) = (args.command, worktree.subfolder().into()),
+    }
+
+    let preset = preset.unwrap_or_default();
+    plan.kind = preset.kind.unwrap_or_else(|| {
+        let argv = spec
+            .argv
+            .iter()
+            .map(|arg| arg.to_string_lossy().into_owned());
+        classify::kind(&argv.collect::<Vec<_>>(), &config.heavy, &config.light)
+    });
+    check_combination(&preset, args.pull, args.shards, args.detach, args.tty)?;
+    spec.before = config.before.clone();
+    spec.timeout = args.timeout.or(preset.timeout).unwrap_or(spec.timeout);
+    spec.image = preset.image.or(spec.image.take());
+    spec.postgres = args.postgres || preset.postgres;
+    spec.docker = args.docker || preset.docker;
+    spec.pull = args.pull || preset.pull;
+    spec.secrets = [preset.secrets, args.secrets].concat();
+    spec.terminal = args.tty.then(ui::terminal::size);
+    spec.artifacts = preset.artifacts;
+    for glob in &args.artifacts {
+        spec.artifacts.push(from_root(worktree, glob)?);
+    }
+    testbed_snapshot::check_globs(&spec.artifacts)?;
+
+    plan.detached = args.detach;
+    plan.record.shards = args.shards.or(preset.shards);
+    (plan.record.artifacts, plan.record.pull) = (spec.artifacts.clone(), spec.pull);
+    args.common.apply(&mut plan)?;
+
+    let named = &mut plan.env.named;
+    named.extend(env::values(&preset.env));
+    if args.tty {
+        named.insert(
+            "TERM".into(),
+            std::env::var_os("TERM").unwrap_or("xterm".into()),
+        );
+    }
+    for setting in &args.env {
+        match variable(setting)? {
+            (name, Some(value)) => drop(named.insert(name, value)),
+            (name, None) => ui::warn(format!(
+                "{name} is not set here, so the job does not get it"
+            )),
+        }
+    }
+    plan.check_size()?;
+    Ok(plan)
+}
+
+/// The flags exclude each other on their own. This is for the pairs that a preset has a part in.
+fn check_combination(
+    preset: &Preset,
+    pull: bool,
+    shards: Option<u32>,
+    detach: bool,
+    tty: bool,
+) -> Result<()> {
+    let is_sharded = shards.or(preset.shards).is_some();
+    let (one, other) = match (pull || preset.pull, is_sharded) {
+        (true, true) => ("pull", "shards"),
+        (true, false) if detach => ("pull", "--detach"),
+        (false, true) if tty => ("-t", "shards"),
+        _ => return Ok(()),
+    };
+    bail!(Problem::new(
+        format!("{one} cannot be used with {other}"),
+        "leave one of them out of the flags or the preset",
+    ))
+}
+
+/// More arguments reach the script as parameters, so the shell never parses them.
+fn through_shell(script: &str, more: Vec<OsString>) -> Vec<OsString> {
+    let tail = if more.is_empty() { "" } else { r#" "$@""# };
+    let shell = ["sh", "-c", &format!("{script}{tail}"), "sh"].map(OsString::from);
+    shell.into_iter().chain(more).collect()
+}
+
+/// Only for showing and classifying: the arguments themselves are never joined.
+fn quote(arg: &str) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "@%+=:,./_-{}".contains(c);
+    match shlex::try_quote(arg) {
+        Ok(quoted) if arg.is_empty() || !arg.chars().all(is_plain) => quoted.into_owned(),
+        _ => arg.to_owned(),
+    }
+}
+
+/// Reads `-e`.
+fn variable(setting: &OsString) -> Result<(String, Option<OsString>)> {
+    let mut halves = setting.as_bytes().splitn(2, |&byte| byte == b'=');
+    let name = String::from_utf8(halves.next().unwrap_or_default().into()).unwrap_or_default();
+    let Name(name) = Name::try_from(name)
+        .map_err(|why| Problem::new(format!("-e: {why}"), "write -e NAME or -e NAME=VALUE"))?;
+    let value = halves
+        .next()
+        .map(|value| std::ffi::OsStr::from_bytes(value).to_owned());
+    let value = value.or_else(|| std::env::var_os(&name));
+    Ok((name, value))
+}
+
+/// A glob as typed in the current folder, as seen from the worktree's root.
+fn from_root(worktree: &Worktree, glob: &Path) -> Result<String> {
+    let outside = || {
+        let message = format!("--artifact {} lies outside the worktree", glob.display());
+        Problem::new(
+            message,
+            "have the command write it inside, and name it from this folder",
+        )
+    };
+    let (base, rest) = match glob.strip_prefix(worktree.root()) {
+        Ok(rest) => (Path::new(""), rest),
+        Err(_) => (worktree.subfolder(), glob),
+    };
+    // A folder such as `app/[id]` is a name, not a pattern.
+    let escape = |name: &std::ffi::OsStr| globset::escape(&name.to_string_lossy());
+    let mut names: Vec<String> = base.iter().map(escape).collect();
+    for component in rest.components() {
+        match component {
+            Component::Normal(name) => names.push(name.to_string_lossy().into_owned()),
+            Component::CurDir => {}
+            Component::ParentDir => drop(names.pop().ok_or_else(outside)?),
+            Component::RootDir | Component::Prefix(_) => bail!(outside()),
+        }
+    }
+    Ok(names.join("/"))
+}

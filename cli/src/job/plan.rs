@@ -1,0 +1,152 @@
+//! All that a run asks for, and the share of it that each shard gets.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use testbed_protocol::api::Claim;
+use testbed_protocol::{JobEnv, JobId, JobSpec, Kind, Problem, Project, limits};
+
+use super::env;
+use super::record::{self, Record};
+use crate::context::{Checkout, Context};
+use crate::fleet::Target;
+use crate::ui::text;
+
+/// It holds the values of variables, so it is never written to a file.
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    /// The part that is remembered.
+    pub record: Record,
+    pub project: Project,
+    pub kind: Kind,
+    /// The command as listings show it.
+    pub command: String,
+    pub spec: JobSpec,
+    pub env: JobEnv,
+    pub detached: bool,
+    pub queue_timeout: Duration,
+}
+
+/// One job of a run: the only one, or a shard.
+#[derive(Clone)]
+pub struct Part {
+    pub job: JobId,
+    /// Counting from 1.
+    pub shard: Option<u32>,
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "job {}", self.job)
+    }
+}
+
+impl Plan {
+    /// A light job with no command, as `testbed.toml` describes it.
+    pub fn new(context: &Context, checkout: &Checkout) -> Result<Self> {
+        let Checkout { worktree, config } = checkout;
+        let target = context.target(config)?;
+        let project = config
+            .project
+            .as_ref()
+            .unwrap_or(worktree.default_project());
+        Ok(Self {
+            project: project.clone(),
+            kind: Kind::Light,
+            command: String::new(),
+            spec: JobSpec {
+                timeout: limits::DEFAULT_TIMEOUT,
+                image: config.image.clone(),
+                setup: config.setup(),
+                ..JobSpec::default()
+            },
+            env: JobEnv {
+                named: env::values(&config.env),
+                setup: env::values(&config.setup.env),
+                inherited: match target {
+                    Target::Local => env::inherited(worktree),
+                    Target::Stack(_) => Default::default(),
+                },
+            },
+            detached: false,
+            queue_timeout: limits::DEFAULT_QUEUE_TIMEOUT,
+            record: Record {
+                version: record::VERSION,
+                id: JobId::random(),
+                shards: None,
+                target,
+                worktree: Some(record::Origin {
+                    id: worktree.id().clone(),
+                    root: worktree.root().into(),
+                }),
+                since: SystemTime::now(),
+                artifacts: Vec::new(),
+                pull: false,
+                report: None,
+            },
+        })
+    }
+
+    pub fn check_size(&self) -> Result<(), Problem> {
+        let env = [&self.env.named, &self.env.setup, &self.env.inherited];
+        let variables = env.into_iter().flatten();
+        let size = variables.map(|(name, value)| name.len() + value.len());
+        let size: usize = size.chain(self.spec.argv.iter().map(|arg| arg.len())).sum();
+        if size <= limits::ARGV_BYTES {
+            return Ok(());
+        }
+        let [size, limit] = [size, limits::ARGV_BYTES].map(|size| text::bytes(size as u64));
+        Err(Problem::new(
+            format!("the arguments and variables take {size}, and the limit is {limit}"),
+            "put the data in a file of the worktree, or pipe it in",
+        ))
+    }
+
+    pub(super) fn claim(&self, part: &Part, layer: &Option<String>) -> Claim {
+        let mut grants = [&self.spec.secrets[..], &self.spec.setup.secrets].concat();
+        grants.sort();
+        grants.dedup();
+        let origin = self.record.worktree.as_ref().expect("a plan has one");
+        Claim {
+            job: part.job.clone(),
+            kind: self.kind,
+            project: self.project.clone(),
+            worktree: origin.id.clone(),
+            command: text::shortened(&self.command, limits::COMMAND_SHOWN_BYTES),
+            detached: self.detached,
+            grants,
+            layer: layer.clone(),
+        }
+    }
+
+    /// What the box is to run for this part.
+    pub(super) fn job(&self, part: &Part) -> (JobSpec, JobEnv) {
+        let (mut spec, mut env) = (self.spec.clone(), self.env.clone());
+        if let Some((shard, shards)) = part.shard.zip(self.record.shards) {
+            for (mark, name, value) in [
+                ("{shard}", "TESTBED_SHARD", shard.to_string()),
+                ("{shards}", "TESTBED_SHARDS", shards.to_string()),
+            ] {
+                for arg in &mut spec.argv {
+                    *arg = replace(arg, mark, &value);
+                }
+                env.named.insert(name.into(), value.into());
+            }
+        }
+        (spec, env)
+    }
+}
+
+/// Like `str::replace`, and keeps the bytes that are not UTF-8.
+fn replace(arg: &OsString, mark: &str, value: &str) -> OsString {
+    let mut replaced = Vec::new();
+    for chunk in arg.as_bytes().utf8_chunks() {
+        replaced.extend(chunk.valid().replace(mark, value).bytes());
+        replaced.extend(chunk.invalid());
+    }
+    OsString::from_vec(replaced)
+}

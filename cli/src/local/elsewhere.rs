@@ -1,0 +1,34 @@
+//! Local mode where there is none: the agent needs Linux.
+
+use std::path::Path;
+
+use anyhow::Result;
+use testbed_protocol::Problem;
+use testbed_protocol::client::Client;
+
+#[derive(clap::Args)]
+pub struct UpArgs {
+    #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    _ignored: Vec<String>,
+}
+
+fn refuse<T>() -> Result<T> {
+    let hint = "use your team's stack: set `endpoint` in testbed.toml, and leave out --local";
+    Err(Problem::new("local mode needs Linux", hint).into())
+}
+
+pub async fn connect(_home: &Path) -> Result<Client> {
+    refuse()
+}
+
+pub async fn up(_home: &Path, _args: UpArgs) -> Result<()> {
+    refuse()
+}
+
+pub async fn down(_home: &Path) -> Result<()> {
+    refuse()
+}
+
+pub async fn serve(_home: &Path) -> Result<()> {
+    refuse()
+}
