@@ -38,3 +38,18 @@ pub fn settings(dir: &Path) -> Settings {
 pub async fn sandboxes(dir: &Path) -> Sandboxes {
     Sandboxes::open(settings(dir)).await.unwrap()
 }
+
+/// As [`sandboxes`], on a machine that allows neither mounts nor namespaces.
+pub fn without_rights(dir: &Path) -> Sandboxes {
+    let settings = settings(dir);
+    for folder in [&settings.dir, &settings.host_path] {
+        std::fs::create_dir_all(folder).unwrap();
+    }
+    Sandboxes::with(
+        settings,
+        super::Abilities {
+            mount: false,
+            namespaces: false,
+        },
+    )
+}

@@ -1,0 +1,55 @@
+//! The turbo cache: the one folder that a project's jobs share and may write.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::Result;
+use testbed_protocol::Project;
+
+use super::shelf::children;
+use crate::sandbox::{Sandbox, give, remove_tree};
+
+const MOUNT: &str = "turbo";
+
+pub struct TurboCache {
+    pub folder: PathBuf,
+    pub owner: Option<(u32, u32)>,
+}
+
+impl TurboCache {
+    /// Shows the project's cache in `sandbox`, and says where.
+    pub fn attach(&self, project: &Project, sandbox: &Sandbox) -> Result<PathBuf> {
+        let cache = self.folder.join(project.folder());
+        fs::create_dir_all(&cache)?;
+        give(&cache, self.owner)?;
+        sandbox.bind(MOUNT, &cache, false)?;
+        Ok(sandbox.inside(MOUNT))
+    }
+
+    /// Every entry of every project, with its last use. None is ever pinned: to turbo, an entry
+    /// that vanishes is a miss.
+    pub fn entries(&self) -> Result<Vec<(PathBuf, SystemTime)>> {
+        let mut entries = Vec::new();
+        for cache in children(&self.folder)? {
+            // A job may take away its own right to list the folder.
+            let paths = children(&cache).unwrap_or_default();
+            entries.extend(paths.into_iter().filter_map(|path| {
+                let status = path.symlink_metadata().ok()?;
+                Some((path, status.modified().ok()?.max(status.accessed().ok()?)))
+            }));
+        }
+        Ok(entries)
+    }
+
+    pub fn evict(&self, entry: &Path) -> Result<bool> {
+        if entry.parent().and_then(Path::parent) != Some(&self.folder) {
+            return Ok(false);
+        }
+        // Nearly all are files, and there are thousands.
+        if fs::remove_file(entry).is_err() {
+            tokio::runtime::Handle::current().block_on(remove_tree(entry))?;
+        }
+        Ok(true)
+    }
+}
