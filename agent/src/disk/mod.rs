@@ -16,10 +16,11 @@ use anyhow::{Context, Result};
 use bollard::Docker;
 use bollard::query_parameters::{PruneContainersOptionsBuilder, PruneImagesOptions};
 use testbed_protocol::api::DiskUse;
+use testbed_snapshot::Store;
+pub use testbed_snapshot::{Evictable, EvictableKind};
 use tokio::sync::Mutex;
 
 use plan::Reason;
-pub use plan::{Evictable, EvictableKind};
 
 /// A removal can unpin others, as a seed does its content, so a sweep looks again.
 const PASSES: usize = 3;
@@ -30,6 +31,16 @@ pub trait Cache: Send + Sync {
     fn evictable(&self) -> Result<Vec<Evictable>>;
     /// `false` if the item came into use meanwhile.
     fn evict(&self, item: &Evictable) -> Result<bool>;
+}
+
+impl Cache for Store {
+    fn evictable(&self) -> Result<Vec<Evictable>> {
+        Store::evictable(self)
+    }
+
+    fn evict(&self, item: &Evictable) -> Result<bool> {
+        Store::evict(self, item)
+    }
 }
 
 /// Whose disk it is.

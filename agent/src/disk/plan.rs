@@ -4,27 +4,13 @@ use std::time::{Duration, SystemTime};
 
 use testbed_protocol::api::DiskUse;
 use testbed_protocol::limits::GIB;
+use testbed_snapshot::{Evictable, EvictableKind};
 
 const CLEAN_FROM_PERCENT: u64 = 70;
 const REFUSE_FROM_PERCENT: u64 = 85;
 const SYSTEM_FREE_BYTES: u64 = 10 * GIB;
 const UNUSED_AFTER: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const TASK_CACHE_BYTES: u64 = 20 * GIB;
-
-/// Something that a cache could do without.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Evictable {
-    pub path: std::path::PathBuf,
-    pub kind: EvictableKind,
-    pub last_used: SystemTime,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum EvictableKind {
-    Built,
-    Fetched,
-    TaskCache,
-}
 
 pub fn needs_cleaning(disk: &DiskUse) -> bool {
     reaches(disk, CLEAN_FROM_PERCENT).is_some()
