@@ -12,7 +12,7 @@ mod context;
 mod fleet;
 mod interrupt;
 mod job;
-#[path = "local/elsewhere.rs"]
+#[cfg_attr(not(target_os = "linux"), path = "local/elsewhere.rs")]
 mod local;
 mod ui;
 
@@ -24,6 +24,10 @@ use testbed_protocol::{FAILURE, Problem};
 use crate::args::Cli;
 
 pub fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    if let Some(status) = local::other_program() {
+        return status;
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {

@@ -1,8 +1,8 @@
 //! The states of an attempt, and the moves between them.
 
 use serde::{Deserialize, Serialize};
+use testbed_protocol::SandboxId;
 use testbed_protocol::api::Ending;
-use testbed_protocol::{JobSpec, SandboxId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -51,9 +51,13 @@ impl Move {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub sandbox: SandboxId,
-    /// With no command in it: the supervisor has that, and the disk need not.
-    pub spec: JobSpec,
-    pub tree: String,
+    pub artifacts: Vec<String>,
+    pub pull: bool,
     pub layer: Option<String>,
+    /// The layer's folders under the workspace.
+    pub lowers: Vec<std::path::PathBuf>,
+    /// The layers and stores that its mounts use.
+    pub pins: Vec<String>,
+    pub bytes_sent: u64,
     pub phases_ms: Vec<(String, u64)>,
 }

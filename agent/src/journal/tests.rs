@@ -3,15 +3,27 @@
 use std::collections::BTreeMap;
 
 use rusqlite::types::Value;
-use testbed_protocol::{Generation, JobSpec, Outcome, SlotId, Ticket};
+use testbed_protocol::{Generation, Outcome, SlotId, Ticket};
 
 use super::State::*;
 use super::*;
 
-const STATES: [State; 7] = [Admitted, Preparing, Starting, Running, Cleaning, Done, Quarantined];
+const STATES: [State; 7] = [
+    Admitted,
+    Preparing,
+    Starting,
+    Running,
+    Cleaning,
+    Done,
+    Quarantined,
+];
 
 fn hold(job: &str, slot: u8, generation: u64) -> Hold {
-    Hold { job: job.parse().unwrap(), slot: SlotId(slot), generation: Generation(generation) }
+    Hold {
+        job: job.parse().unwrap(),
+        slot: SlotId(slot),
+        generation: Generation(generation),
+    }
 }
 
 fn subject() -> Hold {
@@ -35,8 +47,16 @@ fn assignment(hold: Hold) -> Assignment {
 }
 
 fn start(id: &str) -> Move {
-    let (spec, tree, layer) = (JobSpec::default(), "tree".into(), Some("layer".into()));
-    Move::Start(Box::new(Run { sandbox: sandbox(id), spec, tree, layer, phases_ms: Vec::new() }))
+    Move::Start(Box::new(Run {
+        sandbox: sandbox(id),
+        artifacts: vec!["dist/**".into()],
+        pull: true,
+        layer: Some("layer".into()),
+        lowers: vec!["/data/layer".into()],
+        pins: vec!["layer".into()],
+        bytes_sent: 1,
+        phases_ms: vec![("setup".into(), 1)],
+    }))
 }
 
 fn clean(outcome: Outcome) -> Move {
@@ -44,15 +64,39 @@ fn clean(outcome: Outcome) -> Move {
 }
 
 fn moves() -> [Move; 6] {
-    [Move::Prepare, start("new"), Move::Run, clean(Outcome::Cancelled), Move::Finish, Move::Quarantine]
+    [
+        Move::Prepare,
+        start("new"),
+        Move::Run,
+        clean(Outcome::Cancelled),
+        Move::Finish,
+        Move::Quarantine,
+    ]
 }
 
 /// Admits `hold` and takes it to `state`, with a sandbox named for its job once it can have one.
 fn bring(journal: &Journal, hold: &Hold, state: State) {
-    let last = if state == Quarantined { Move::Quarantine } else { Move::Finish };
-    let path = [Move::Prepare, start(hold.job.as_str()), Move::Run, clean(Outcome::Exited { code: 3 }), last];
-    assert_eq!(journal.admit(&assignment(hold.clone())).unwrap(), Answer::Applied);
-    for (from, step) in STATES.into_iter().zip(path).take_while(|(from, _)| *from != state) {
+    let last = if state == Quarantined {
+        Move::Quarantine
+    } else {
+        Move::Finish
+    };
+    let path = [
+        Move::Prepare,
+        start(hold.job.as_str()),
+        Move::Run,
+        clean(Outcome::Exited { code: 3 }),
+        last,
+    ];
+    assert_eq!(
+        journal.admit(&assignment(hold.clone())).unwrap(),
+        Answer::Applied
+    );
+    for (from, step) in STATES
+        .into_iter()
+        .zip(path)
+        .take_while(|(from, _)| *from != state)
+    {
         assert_eq!(journal.advance(hold, from, step).unwrap(), Answer::Applied);
         if from == Admitted {
             let id = sandbox(hold.job.as_str());
@@ -70,15 +114,26 @@ fn fixture(state: State) -> Journal {
         bring(&journal, &hold, state);
     }
     journal.add_sandbox(&sandbox("spare"), SlotId(0)).unwrap();
-    journal.add_sandbox(&sandbox("other-spare"), SlotId(1)).unwrap();
+    journal
+        .add_sandbox(&sandbox("other-spare"), SlotId(1))
+        .unwrap();
     journal
 }
 
 fn cells(journal: &Journal) -> BTreeMap<String, Value> {
     let (db, mut cells) = (journal.db(), BTreeMap::new());
-    for (table, key) in [("attempts", "slot || '.' || generation"), ("sandboxes", "id")] {
-        let mut query = db.prepare(&format!("SELECT {key}, * FROM {table}")).unwrap();
-        let names: Vec<_> = query.column_names().into_iter().map(str::to_owned).collect();
+    for (table, key) in [
+        ("attempts", "slot || '.' || generation"),
+        ("sandboxes", "id"),
+    ] {
+        let mut query = db
+            .prepare(&format!("SELECT {key}, * FROM {table}"))
+            .unwrap();
+        let names: Vec<_> = query
+            .column_names()
+            .into_iter()
+            .map(str::to_owned)
+            .collect();
         let mut rows = query.query([]).unwrap();
         while let Some(row) = rows.next().unwrap() {
             let key: String = row.get(0).unwrap();
@@ -96,10 +151,21 @@ fn effect<T>(journal: &Journal, write: impl FnOnce(&Journal) -> Result<T>) -> (T
     let answer = write(journal).unwrap();
     let after = cells(journal);
     let names: std::collections::BTreeSet<_> = before.keys().chain(after.keys()).collect();
-    (answer, names.into_iter().filter(|name| before.get(*name) != after.get(*name)).cloned().collect())
+    (
+        answer,
+        names
+            .into_iter()
+            .filter(|name| before.get(*name) != after.get(*name))
+            .cloned()
+            .collect(),
+    )
 }
 
-fn assert_unchanged(journal: &Journal, answer: Answer, write: impl FnOnce(&Journal) -> Result<Answer>) {
+fn assert_unchanged(
+    journal: &Journal,
+    answer: Answer,
+    write: impl FnOnce(&Journal) -> Result<Answer>,
+) {
     assert_eq!(effect(journal, write), (answer, vec![]));
 }
 
@@ -128,11 +194,20 @@ fn every_state_against_every_move() {
                 (_, Move::Clean(_)) => &["0.5 ending", "0.5 state"],
                 _ => &["0.5 state"],
             };
-            let (answer, cells) = effect(&journal, |journal| journal.advance(&subject(), state, step.clone()));
-            let expected = if next.is_some() { Answer::Applied } else { Answer::Refused };
+            let (answer, cells) = effect(&journal, |journal| {
+                journal.advance(&subject(), state, step.clone())
+            });
+            let expected = if next.is_some() {
+                Answer::Applied
+            } else {
+                Answer::Refused
+            };
             assert_eq!(answer, expected, "{state:?} {step:?}");
             assert_eq!(cells, changed, "{state:?} {step:?}");
-            assert_eq!(journal.row(&subject()).unwrap().unwrap().state, next.unwrap_or(state));
+            assert_eq!(
+                journal.row(&subject()).unwrap().unwrap().state,
+                next.unwrap_or(state)
+            );
         }
     }
 }
@@ -143,7 +218,9 @@ fn a_writer_that_expects_another_state_is_refused() {
         let journal = fixture(state);
         for expected in STATES.into_iter().filter(|expected| *expected != state) {
             for step in moves() {
-                assert_unchanged(&journal, Answer::Refused, |journal| journal.advance(&subject(), expected, step));
+                assert_unchanged(&journal, Answer::Refused, |journal| {
+                    journal.advance(&subject(), expected, step)
+                });
             }
         }
     }
@@ -152,10 +229,19 @@ fn a_writer_that_expects_another_state_is_refused() {
 #[test]
 fn a_writer_with_another_lease_finds_nothing() {
     let journal = fixture(Preparing);
-    for other in [hold("stranger", 0, 5), hold("subject", 1, 5), hold("subject", 0, 4), hold("subject", 0, 6)] {
-        assert_unchanged(&journal, Answer::Missing, |journal| journal.advance(&other, Preparing, start("new")));
+    for other in [
+        hold("stranger", 0, 5),
+        hold("subject", 1, 5),
+        hold("subject", 0, 4),
+        hold("subject", 0, 6),
+    ] {
+        assert_unchanged(&journal, Answer::Missing, |journal| {
+            journal.advance(&other, Preparing, start("new"))
+        });
         for spare in ["spare", "other-spare"] {
-            assert_unchanged(&journal, Answer::Missing, |journal| journal.take_sandbox(&sandbox(spare), &other));
+            assert_unchanged(&journal, Answer::Missing, |journal| {
+                journal.take_sandbox(&sandbox(spare), &other)
+            });
         }
     }
 }
@@ -164,12 +250,17 @@ fn a_writer_with_another_lease_finds_nothing() {
 fn a_slot_admits_only_a_higher_generation() {
     let journal = fixture(Done);
     for old in [subject(), hold("late", 0, 5), hold("late", 0, 3)] {
-        assert_unchanged(&journal, Answer::Refused, |journal| journal.admit(&assignment(old)));
+        assert_unchanged(&journal, Answer::Refused, |journal| {
+            journal.admit(&assignment(old))
+        });
     }
     for (new, key) in [(hold("next", 0, 6), "0.6 "), (hold("first", 2, 1), "2.1 ")] {
         let (answer, cells) = effect(&journal, |journal| journal.admit(&assignment(new)));
         assert_eq!(answer, Answer::Applied);
-        assert!(cells.len() == 7 && cells.iter().all(|cell| cell.starts_with(key)), "{cells:?}");
+        assert!(
+            cells.len() == 7 && cells.iter().all(|cell| cell.starts_with(key)),
+            "{cells:?}"
+        );
     }
 }
 
@@ -178,19 +269,27 @@ fn only_a_preparing_attempt_takes_a_sandbox_and_only_its_own_slots_spare() {
     for state in STATES {
         let journal = fixture(state);
         for taken in ["other-spare", "earlier", "unknown"] {
-            assert_unchanged(&journal, Answer::Refused, |journal| journal.take_sandbox(&sandbox(taken), &subject()));
+            assert_unchanged(&journal, Answer::Refused, |journal| {
+                journal.take_sandbox(&sandbox(taken), &subject())
+            });
         }
         let expected = match state {
             Preparing => (Answer::Applied, vec!["spare generation".to_owned()]),
             _ => (Answer::Refused, vec![]),
         };
-        assert_eq!(effect(&journal, |journal| journal.take_sandbox(&sandbox("spare"), &subject())), expected);
+        assert_eq!(
+            effect(&journal, |journal| journal
+                .take_sandbox(&sandbox("spare"), &subject())),
+            expected
+        );
     }
 }
 
 #[test]
 fn a_late_writer_cannot_undo_a_stop() {
-    let timed_out = Outcome::TimedOut { limit: std::time::Duration::from_secs(1) };
+    let timed_out = Outcome::TimedOut {
+        limit: std::time::Duration::from_secs(1),
+    };
     let failed = Outcome::lost(&anyhow::anyhow!("late"));
     for (state, stop, late) in [
         (Starting, Outcome::Cancelled, Move::Run),
@@ -198,10 +297,22 @@ fn a_late_writer_cannot_undo_a_stop() {
         (Preparing, Outcome::Cancelled, clean(failed)),
     ] {
         let journal = fixture(state);
-        assert_eq!(journal.advance(&subject(), state, clean(stop.clone())).unwrap(), Answer::Applied);
-        assert_unchanged(&journal, Answer::Refused, |journal| journal.advance(&subject(), state, late));
-        assert_unchanged(&journal, Answer::Refused, |journal| journal.take_sandbox(&sandbox("spare"), &subject()));
-        assert_eq!(journal.row(&subject()).unwrap().unwrap().ending, Some(Ending::Verdict(stop.into())));
+        assert_eq!(
+            journal
+                .advance(&subject(), state, clean(stop.clone()))
+                .unwrap(),
+            Answer::Applied
+        );
+        assert_unchanged(&journal, Answer::Refused, |journal| {
+            journal.advance(&subject(), state, late)
+        });
+        assert_unchanged(&journal, Answer::Refused, |journal| {
+            journal.take_sandbox(&sandbox("spare"), &subject())
+        });
+        assert_eq!(
+            journal.row(&subject()).unwrap().unwrap().ending,
+            Some(Ending::Verdict(stop.into()))
+        );
     }
 }
 
@@ -209,25 +320,40 @@ fn a_late_writer_cannot_undo_a_stop() {
 fn reads_see_their_own_rows_alone() {
     for state in STATES {
         let journal = fixture(state);
-        assert_eq!(journal.unfinished().unwrap().len(), if state == Done { 0 } else { 3 });
+        assert_eq!(
+            journal.unfinished().unwrap().len(),
+            if state == Done { 0 } else { 3 }
+        );
         assert_eq!(journal.has_quarantined().unwrap(), state == Quarantined);
     }
     let journal = fixture(Running);
-    assert_eq!(journal.sandboxes_of(&subject()).unwrap(), [sandbox("subject")]);
-    assert_eq!(journal.spares().unwrap(), [sandbox("other-spare"), sandbox("spare")]);
+    assert_eq!(
+        journal.sandboxes_of(&subject()).unwrap(),
+        [sandbox("subject")]
+    );
+    assert_eq!(
+        journal.spares().unwrap(),
+        [sandbox("other-spare"), sandbox("spare")]
+    );
     assert_eq!(journal.all_sandboxes().unwrap().len(), 5);
-    let ((), cells) = effect(&journal, |journal| journal.drop_sandbox(&sandbox("subject")));
+    let ((), cells) = effect(&journal, |journal| {
+        journal.drop_sandbox(&sandbox("subject"))
+    });
     assert_eq!(cells, ["subject generation", "subject id", "subject slot"]);
 }
 
 #[test]
 fn pruning_forgets_only_what_is_done_and_far_behind_on_that_slot() {
     for state in STATES {
-        let ((), cells) = effect(&fixture(state), |journal| journal.prune(&hold("new", 0, 5 + HISTORY)));
+        let ((), cells) = effect(&fixture(state), |journal| {
+            journal.prune(&hold("new", 0, 5 + HISTORY))
+        });
         assert_eq!(cells.len(), if state == Done { 7 } else { 0 });
         assert!(cells.iter().all(|cell| cell.starts_with("0.4 ")));
     }
-    let ((), cells) = effect(&fixture(Done), |journal| journal.prune(&hold("new", 2, 9 * HISTORY)));
+    let ((), cells) = effect(&fixture(Done), |journal| {
+        journal.prune(&hold("new", 2, 9 * HISTORY))
+    });
     assert!(cells.is_empty());
 }
 
@@ -240,6 +366,15 @@ fn it_opens_again_and_refuses_a_newer_format() {
     let before = journal.unfinished().unwrap();
     assert!(before[0].run.is_some() && before[0].ending.is_some());
     assert_eq!(Journal::open(&path).unwrap().unfinished().unwrap(), before);
-    journal.db().pragma_update(None, "user_version", FORMAT + 1).unwrap();
-    assert!(Journal::open(&path).err().unwrap().to_string().contains("needs a newer testbed"));
+    journal
+        .db()
+        .pragma_update(None, "user_version", FORMAT + 1)
+        .unwrap();
+    assert!(
+        Journal::open(&path)
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("needs a newer testbed")
+    );
 }
