@@ -15,6 +15,7 @@ use testbed_protocol::{FLEET_VARIABLE, Problem, limits};
 
 use crate::backoff::Backoff;
 use crate::context::variable;
+use crate::fallback::Liaison;
 
 /// A local control plane that is silent this long has been stopped, and is not coming back.
 const LOCAL_SILENCE: Duration = Duration::from_secs(60);
@@ -88,8 +89,9 @@ impl Fleet {
     /// Watches a job, and returns once it has ended.
     pub async fn until_ended(&self, view: &mut JobView) -> Result<()> {
         let (backoff, prefix) = (Backoff::new(), view.job.to_string());
-        let find = Find { prefix };
+        let (find, mut liaison) = (Find { prefix }, Liaison::default());
         while !matches!(view.state, JobState::Ended { .. }) {
+            liaison.follow(&self.client, view).await;
             backoff.pause().await;
             if let Some(now) = self.ask_again(&find).await? {
                 *view = now;

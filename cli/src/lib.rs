@@ -9,6 +9,7 @@ mod classify;
 mod commands;
 mod config;
 mod context;
+mod fallback;
 mod fleet;
 mod interrupt;
 mod job;

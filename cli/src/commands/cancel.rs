@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::fleet::Fleet;
 use crate::job::link::Link;
 use crate::job::record::{JobArg, Named};
-use crate::ui;
+use crate::{fallback, ui};
 
 /// A box hears of a cancel with its next heartbeat at the latest, and then grants the grace period.
 const PATIENCE: Duration = limits::STOP_GRACE.saturating_mul(6);
@@ -48,6 +48,7 @@ pub async fn run(context: &Context, args: Args) -> Result<u8> {
 pub async fn stop(fleet: &Fleet, job: &JobId, patience: Duration) -> Result<JobView> {
     let (job, problem) = (job.clone(), None);
     let mut view = fleet.call(&Cancel { job, problem }).await?;
+    fallback::stop(&fleet.client, &view).await;
     let state = view.state.clone();
     let stopping = async { tokio::join!(nudge(&state), fleet.until_ended(&mut view)).1 };
     tokio::time::timeout(patience, stopping)

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::config::{self, Config};
 use crate::context::{current_worktree, variable};
-use crate::ui;
+use crate::{fallback, ui};
 
 const SKILL_PATH: &str = ".claude/skills/testbed/SKILL.md";
 const SKILL: &str = include_str!("init/SKILL.md");
@@ -39,6 +39,10 @@ pub struct Args {
     #[arg(long, value_name = "URL")]
     endpoint: Option<String>,
 
+    /// Also write the workflow that runs presets on GitHub's runners when no box comes up
+    #[arg(long)]
+    fallback: bool,
+
     /// Replace the files that exist
     #[arg(long)]
     force: bool,
@@ -49,7 +53,14 @@ pub fn run(args: Args) -> Result<u8> {
     let root = worktree.root();
     let endpoint = args.endpoint.or_else(|| variable("TESTBED_ENDPOINT"));
     let config = detect(root, endpoint.as_deref())?;
-    for (path, contents) in [(config::FILE, &config[..]), (SKILL_PATH, SKILL)] {
+    let workflow_path = fallback::workflow_path();
+    let workflow = args
+        .fallback
+        .then_some((&workflow_path[..], fallback::WORKFLOW));
+    for (path, contents) in [(config::FILE, &config[..]), (SKILL_PATH, SKILL)]
+        .into_iter()
+        .chain(workflow)
+    {
         let file = root.join(path);
         if file.symlink_metadata().is_ok() && !args.force {
             ui::note(format!("kept {path}, which exists (--force replaces it)"));

@@ -13,11 +13,11 @@ use crate::config::{Name, Preset, parse_duration, parse_timeout};
 use crate::context::{Checkout, Context};
 use crate::job::plan::Plan;
 use crate::job::{self, env};
-use crate::{classify, ui};
+use crate::{classify, fallback, ui};
 
 #[derive(clap::Args)]
 #[command(override_usage = "testbed run [OPTIONS] -- COMMAND [ARG]...\n       \
-                            testbed run [OPTIONS] --preset NAME [-- MORE ARGS]")]
+                            testbed run [OPTIONS] --preset NAME [--ref REF] [-- MORE ARGS]")]
 pub struct Args {
     /// The program and its arguments, passed on as typed; or more arguments for the preset
     #[arg(trailing_var_arg = true, required_unless_present = "preset")]
@@ -26,6 +26,10 @@ pub struct Args {
     /// Run this preset of testbed.toml, from the worktree's root
     #[arg(long, value_name = "NAME")]
     preset: Option<String>,
+
+    /// If no box comes up, run the preset on GitHub's runners; the worktree must be at this pushed commit
+    #[arg(long = "ref", value_name = "REF", requires = "preset")]
+    reference: Option<String>,
 
     /// Stop the command after this long [default: 60m]
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
@@ -135,6 +139,14 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
     let preset = args.preset.as_ref().map(|name| config.preset(name));
     let preset = preset.transpose()?.cloned();
     let mut plan = Plan::new(context, checkout)?;
+    if let Some((name, preset)) = args.preset.as_ref().zip(preset.as_ref()) {
+        plan.fallback = fallback::qualify(
+            checkout,
+            name,
+            args.reference.as_deref(),
+            box_only(&args, preset),
+        )?;
+    }
     let spec = &mut plan.spec;
 
     let quoted = args.command.iter().map(|arg| quote(&arg.to_string_lossy()));
@@ -199,6 +211,27 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
     }
     plan.check_size()?;
     Ok(plan)
+}
+
+/// The first thing asked for that GitHub's runners cannot do: they know only the commit's preset.
+fn box_only(args: &Args, preset: &Preset) -> Option<&'static str> {
+    let asked = [
+        ("a further argument", !args.command.is_empty()),
+        ("-e", !args.env.is_empty()),
+        ("-t", args.tty),
+        ("--artifact", !args.artifacts.is_empty()),
+        ("--image", args.common.image.is_some()),
+        ("--no-setup", args.common.no_setup),
+        ("--postgres", args.postgres && !preset.postgres),
+        ("--secrets", !args.secrets.is_empty()),
+        ("--timeout", args.timeout.is_some()),
+        ("Docker", args.docker || preset.docker),
+        ("pulling", args.pull || preset.pull),
+        ("sharding", args.shards.or(preset.shards).is_some()),
+    ];
+    asked
+        .into_iter()
+        .find_map(|(what, is_asked)| is_asked.then_some(what))
 }
 
 /// The flags exclude each other on their own. This is for the pairs that a preset has a part in.

@@ -1,5 +1,5 @@
-# Runs a testbed preset when the fleet has no box for it. Written by `testbed init`; started only by
-# the stack's fallback Lambda. It needs the repository variables TESTBED_REGION, TESTBED_ROLE and
+# Runs a testbed preset when the fleet has no box for it. Written by `testbed init`, and started
+# by the stack's fallback Lambda. It needs the repository variables TESTBED_REGION, TESTBED_ROLE and
 # TESTBED_FUNCTION: see testbed's docs/fallback.md.
 #
 # Inputs reach the shell only as variables. The repository's code runs only in a container, which

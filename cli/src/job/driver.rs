@@ -18,6 +18,8 @@ use super::plan::Part;
 use super::session::{self, Attempt, Parting, Stage};
 use super::{Run, stored};
 use crate::backoff::Backoff;
+use crate::fallback::Liaison;
+use crate::fleet::Target;
 use crate::interrupt::{self, unless_signalled};
 use crate::ui::{self, Meter, text};
 
@@ -104,8 +106,13 @@ impl<'a> Driver<'a> {
                     waited.transpose()?;
                     None
                 }
+                JobState::Away { .. } if self.run.plan.detached => Some(Done::Left),
                 JobState::Away { .. } => {
-                    bail!("the job went to the fallback, which it did not ask for")
+                    self.attempts = self.view.attempts;
+                    let followed =
+                        unless_signalled(self.run.fleet.until_ended(&mut self.view)).await;
+                    followed.transpose()?;
+                    None
                 }
                 JobState::Leased(lease) => self.use_lease(lease).await?,
                 JobState::Ended { verdict, .. } => {
@@ -131,12 +138,12 @@ impl<'a> Driver<'a> {
     async fn wait_in_queue(&mut self) -> Result<()> {
         let (since, before) = (Instant::now(), self.queued);
         let (kind, limit) = (self.view.kind, self.run.plan.queue_timeout);
-        let mut meter = Meter::after(Duration::ZERO);
+        let (mut meter, mut liaison) = (Meter::after(Duration::ZERO), Liaison::default());
         while let JobState::Queued {
             position,
             reason,
             poll_after,
-            ..
+            stranded,
         } = &self.view.state
         {
             self.queued = before + since.elapsed();
@@ -161,6 +168,12 @@ impl<'a> Driver<'a> {
                 &format!("{kind} {part} is number {position} in the queue ({reason})"),
                 None,
             );
+            let Run { fleet, plan, .. } = self.run;
+            if *stranded && fleet.target != Target::Local {
+                liaison
+                    .offer(&fleet.client, &part.job, &plan.fallback)
+                    .await;
+            }
             tokio::select! {
                 () = sleep(left.min(*poll_after)) => self.poll().await?,
                 Err(problem) = self.run.scan.clone() => bail!(problem),

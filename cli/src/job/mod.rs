@@ -36,7 +36,7 @@ use self::ending::Ended;
 use self::plan::{Part, Plan};
 use crate::context::Checkout;
 use crate::fleet::Fleet;
-use crate::{interrupt, ui};
+use crate::{fallback, interrupt, ui};
 
 /// The longest that a failing run tries to give its slot back. After that, the lease expires.
 const WITHDRAW: Duration = Duration::from_secs(10);
@@ -123,9 +123,13 @@ impl Run {
     /// Ends a job through the API: as lost if there is a problem, else as cancelled.
     async fn withdraw(&self, job: &JobId, problem: Option<Problem>) {
         let job = job.clone();
-        let cancel = Cancel { job, problem };
+        let cancel = async {
+            if let Ok(view) = self.fleet.client.call(&Cancel { job, problem }).await {
+                fallback::stop(&self.fleet.client, &view).await;
+            }
+        };
         // The user must hear why the run ended, not that the API is silent too.
-        let _ = tokio::time::timeout(WITHDRAW, self.fleet.client.call(&cancel)).await;
+        let _ = tokio::time::timeout(WITHDRAW, cancel).await;
     }
 
     async fn withdraw_all(&self, problem: Option<Problem>) {

@@ -13,6 +13,7 @@ use testbed_protocol::{JobEnv, JobId, JobSpec, Kind, Problem, Project, limits};
 use super::env;
 use super::record::{self, Record};
 use crate::context::{Checkout, Context};
+use crate::fallback::Pushed;
 use crate::fleet::Target;
 use crate::ui::text;
 
@@ -29,6 +30,8 @@ pub struct Plan {
     pub env: JobEnv,
     pub detached: bool,
     pub queue_timeout: Duration,
+    /// What GitHub's runners can run in its place, or why they cannot.
+    pub fallback: Result<Pushed, String>,
 }
 
 /// One job of a run: the only one, or a shard.
@@ -74,6 +77,7 @@ impl Plan {
             },
             detached: false,
             queue_timeout: limits::DEFAULT_QUEUE_TIMEOUT,
+            fallback: Err("only a preset can".into()),
             record: Record {
                 version: record::VERSION,
                 id: JobId::random(),

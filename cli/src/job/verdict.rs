@@ -26,7 +26,8 @@ pub fn tell(record: &Record, jobs: &[Ended], failing_tests: &[String]) {
             Judgement::Stopped => ui::note(format!("{} is cancelled", job.part)),
             Judgement::Failed(words) => {
                 ui::note(format!("{shard}{words}"));
-                next.get_or_insert(&job.part.job);
+                // The fallback's runners store no log.
+                next = next.or(job.box_id.as_ref().map(|_| &job.part.job));
             }
             Judgement::Error(Problem { message, hint }) => {
                 let message = format!("{shard}{message}");

@@ -44,7 +44,7 @@ impl Fallback {
     pub(super) async fn answer_workflow(&self, event: Value) -> Result<Value> {
         ensure!(
             event["version"] == VERSION,
-            "this stack speaks version {VERSION} of the workflow's calls: write the workflow again with `testbed init`"
+            "this stack speaks version {VERSION} of the workflow's calls: delete the workflow and run `testbed init --fallback`"
         );
         let Envelope { job, run, call } = serde_json::from_value(event).context("bad call")?;
         let handover = self.control.table.get::<Handover>(&job).await?;

@@ -26,10 +26,11 @@ before = "test -z \"$PGHOST\" || psql -qc 'create table made_before ()'"
 run = "test ! -e broken && echo \"installed${TOKEN:-}\" >installed"
 inputs = ["README.md"]
 [presets]
+e2e = { run = "pnpm e2e" }
 fails = { run = "cat installed; exit 124" }
 hangs = { run = "sleep 600", timeout = "2s" }
 hidden = { run = "true", secrets = ["hidden"] }
-'''a$(touch${IFS}pwned)"';`id`''' = { run = "sh check.sh", postgres = true, secrets = ["ci"] }
+"a$(touch${IFS}pwned)\"';`id`" = { run = "sh check.sh", postgres = true, secrets = ["ci"] }
 "#;
 const CHECK: &str = r#"
 set -ex
@@ -228,7 +229,10 @@ fn anything_but_a_preset_on_a_pushed_commit_waits_for_a_box_and_is_told_why() {
         "needs --ref",
     );
     team.waits_for_a_box(team.start("fails", &["-e", "A=b"]), "-e needs a box");
-    team.waits_for_a_box(team.start("fails", &["--", "more"]), "arguments");
+    team.waits_for_a_box(
+        team.start("fails", &["--", "more"]),
+        "a further argument needs",
+    );
     repo.write("untracked", "");
     team.waits_for_a_box(team.start("fails", &[]), "uncommitted changes");
     repo.commit("Not pushed");
@@ -317,4 +321,39 @@ fn a_job_has_one_run_and_one_outcome_whatever_github_does() {
         .finish()
         .exits(125)
         .says("GitHub answered 403");
+}
+
+#[test]
+#[ignore = "needs the emulators and the built functions: cargo xtask test-full"]
+fn the_sample_events_take_a_job_to_its_end() {
+    let team = Team::new().with_workflow();
+    let head = team.world.repo.git(&["rev-parse", "HEAD"]);
+    let invoke = |function: &str, sample: &str| {
+        let event = read_source(&format!("events/{sample}.json"));
+        let event = event.replace("9fceb02d0ae598e95dc970b74767f19372d61af8", head.trim());
+        team.cloud
+            .invoke(function, serde_json::from_str(&event).unwrap())
+            .unwrap()
+    };
+    assert_eq!(invoke("ApiFunction", "api-claim")["statusCode"], 200);
+    // A repeated request starts no second run.
+    for _ in 0..2 {
+        assert_eq!(
+            invoke("FallbackFunction", "fallback-dispatch")["statusCode"],
+            200
+        );
+    }
+    assert_eq!(team.github.facts().runs.len(), 1);
+    assert_eq!(
+        invoke(ALIAS, "fallback-take")["steps"][2]["script"],
+        "pnpm e2e"
+    );
+    assert_eq!(
+        invoke("FallbackFunction", "fallback-reconcile")["statusCode"],
+        200
+    );
+    assert_eq!(invoke(ALIAS, "fallback-report"), true);
+    assert!(
+        text(&invoke("ApiFunction", "api-poll")["body"]).contains(r#""outcome":"exited","code":0"#)
+    );
 }
