@@ -1,5 +1,6 @@
 //! The project's chores, run as `cargo xtask VERB`.
 
+mod bench;
 mod deploy;
 mod lab;
 mod lint;
@@ -21,6 +22,8 @@ enum Task {
     /// Keep a lab up between test runs (needs root)
     #[command(subcommand)]
     Lab(LabTask),
+    /// Time testbed against ssh, rsync and Docker, in a lab (needs root, sshd and rsync)
+    Bench(bench::Args),
     /// Check the template, scripts and workflows (needs root to install the linters)
     Lint,
     /// Build, upload and deploy the stack, after showing its changes and its cost
@@ -44,6 +47,7 @@ fn main() -> Result<()> {
         Task::TestFull { harness } => lab::test_full(&harness),
         Task::Lab(LabTask::Up) => lab::up(),
         Task::Lab(LabTask::Down) => lab::down(),
+        Task::Bench(args) => bench::run(args),
         Task::Lint => lint::run(),
         Task::Deploy(args) => deploy::run(args),
         Task::Lambdas => {

@@ -35,25 +35,13 @@ pub fn for_aws(path: &str) -> Result<PathBuf> {
 
 /// Packs the CLI for this machine with its manual, and prints the archive's path.
 pub fn dist() -> Result<()> {
-    let mut build = cargo(&["build", "--release", "--locked", "--package", "testbed"]);
-    build
-        .arg("--message-format=json-render-diagnostics")
-        .stderr(std::io::stderr());
-    let messages = build.read()?;
-    let built = messages.lines().rev().find_map(|line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().map(PathBuf::from)
-    });
-
+    let built = cli()?;
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
     let name = format!("testbed-{}-{os}-{arch}", env!("CARGO_PKG_VERSION"));
     let scratch = tempfile::tempdir()?;
     let tree = scratch.path().join(&name);
     fs::create_dir(&tree)?;
-    fs::copy(
-        built.context("cargo built no program")?,
-        tree.join("testbed"),
-    )?;
+    fs::copy(built, tree.join("testbed"))?;
     std::os::unix::fs::symlink("testbed", tree.join("ci-box"))?;
     command("cp", &["-R", "LICENSE", "README.md", "docs"])
         .arg(&tree)
@@ -71,4 +59,18 @@ pub fn dist() -> Result<()> {
         .run()?;
     println!("{}", archive.display());
     Ok(())
+}
+
+/// Builds the CLI for release, and returns the program.
+pub fn cli() -> Result<PathBuf> {
+    let mut build = cargo(&["build", "--release", "--locked", "--package", "testbed"]);
+    build
+        .arg("--message-format=json-render-diagnostics")
+        .stderr(std::io::stderr());
+    let messages = build.read()?;
+    let built = messages.lines().rev().find_map(|line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        message["executable"].as_str().map(PathBuf::from)
+    });
+    built.context("cargo built no program")
 }

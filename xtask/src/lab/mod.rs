@@ -9,6 +9,7 @@ mod sweep;
 pub mod tools;
 
 use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -47,12 +48,7 @@ pub fn test_full(harness: &[String]) -> Result<()> {
         Some(built) => built.into(),
         None => release::for_aws(&tools::path())?,
     };
-    let lab = Lab::named(&format!("run-{}", std::process::id()));
-    fs::create_dir_all(&lab.folder)?;
-    let owner = File::open(&lab.folder)?;
-    owner.lock()?;
-    outlive_ctrl_c();
-    let tested = lab.start().and_then(|()| {
+    passing(|lab| {
         cargo(&[
             "test",
             "--workspace",
@@ -65,12 +61,45 @@ pub fn test_full(harness: &[String]) -> Result<()> {
         .envs(lab.variables())
         .env(LAMBDAS, lambdas)
         .run()
-    });
-    tested.and(lab.remove())
+    })
+}
+
+/// Does `work` inside a lab's network, given the lab's XFS folder and its `DOCKER_HOST`.
+/// The lab is the one that `TESTBED_LAB` names, or else one made for the purpose.
+pub fn enter(work: impl FnOnce(&Path, &str) -> Result<()> + Send) -> Result<()> {
+    let within = |lab: &Lab| {
+        // A thread has a network of its own, which its children inherit.
+        let inside = || {
+            let network = File::open(lab.net()).context("the lab is not up")?;
+            rustix::thread::move_into_link_name_space(network.as_fd(), None)?;
+            work(&lab.folder.join("xfs/tests"), &lab.docker_host())
+        };
+        let done = std::thread::scope(|scope| scope.spawn(inside).join());
+        done.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    };
+    match std::env::var("TESTBED_LAB") {
+        Ok(folder) => within(&Lab::named(folder.rsplit('/').next().unwrap_or(STANDING))),
+        Err(_) => {
+            tools::install()?;
+            remove_abandoned()?;
+            passing(within)
+        }
+    }
+}
+
+/// Makes a lab, does `work` and removes the lab.
+fn passing(work: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
+    let lab = Lab::named(&format!("run-{}", std::process::id()));
+    fs::create_dir_all(&lab.folder)?;
+    let owner = File::open(&lab.folder)?;
+    owner.lock()?;
+    outlive_ctrl_c();
+    let worked = lab.start().and_then(|()| work(&lab));
+    worked.and(lab.remove())
 }
 
 /// Ctrl-C then ends only the program that we wait for, and we stay to clean up.
-fn outlive_ctrl_c() {
+pub fn outlive_ctrl_c() {
     // Children would inherit `SIG_IGN`; a handler they do not.
     extern "C" fn carry_on(_: libc::c_int) {}
     // SAFETY: the handler does nothing, so it may run at any moment.
