@@ -6,13 +6,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use object_store::aws::{AmazonS3Builder, AwsCredential};
 use object_store::buffered::BufWriter;
 use object_store::{CredentialProvider, ObjectStore, ObjectStoreExt, path::Path};
 use tokio::io::{AsyncRead, AsyncWriteExt};
-use tokio_util::codec::{FramedRead, FramedWrite};
+use tokio_util::codec::{Encoder, FramedRead};
 use tokio_util::io::StreamReader;
 
 use crate::aws::Identity;
@@ -52,22 +52,22 @@ impl Bucket {
         job: &JobId,
         output: impl Stream<Item = std::io::Result<Output>>,
     ) -> anyhow::Result<()> {
-        let frames = FramedWrite::new(self.writer(log(job)), Codec::<ToCaller>::default());
-        output
-            .map_ok(ToCaller::Output)
-            .forward(frames)
+        let mut codec = Codec::<ToCaller>::default();
+        let frames = output.map(|piece| {
+            let mut frame = BytesMut::new();
+            codec
+                .encode(ToCaller::Output(piece?), &mut frame)
+                .map(|()| frame)
+        });
+        self.put(log(job), StreamReader::new(frames))
             .await
             .context("cannot store the log")
     }
 
-    pub async fn put_results(
-        &self,
-        job: &JobId,
-        mut packed: impl AsyncRead + Unpin,
-    ) -> anyhow::Result<()> {
-        let mut writer = self.writer(results(job));
-        tokio::io::copy(&mut packed, &mut writer).await?;
-        writer.shutdown().await.context("cannot store the results")
+    pub async fn put_results(&self, job: &JobId, packed: impl AsyncRead) -> anyhow::Result<()> {
+        self.put(results(job), packed)
+            .await
+            .context("cannot store the results")
     }
 
     /// `None` if the box has not stored it, or it has expired.
@@ -91,8 +91,11 @@ impl Bucket {
         self.get(results(job)).await
     }
 
-    fn writer(&self, path: Path) -> BufWriter {
-        BufWriter::with_capacity(self.0.clone(), path, PART_BYTES).with_max_concurrency(1)
+    async fn put(&self, path: Path, content: impl AsyncRead) -> std::io::Result<()> {
+        let writer = BufWriter::with_capacity(self.0.clone(), path, PART_BYTES);
+        let mut writer = writer.with_max_concurrency(1);
+        tokio::io::copy(&mut std::pin::pin!(content), &mut writer).await?;
+        writer.shutdown().await
     }
 
     async fn get(&self, path: Path) -> anyhow::Result<Option<Stored>> {

@@ -56,7 +56,10 @@ fn down_cancels_jobs_and_keeps_the_caches() {
     world.testbed(&["local", "down"]).output().ok();
     assert_ne!(run.finish().code, 0);
     assert!(boxes(&world).is_empty());
-    assert_eq!(fs::read_dir(host.0.join("data/jobs")).unwrap().count(), 0);
+    let mut names = fs::read_dir(host.0.join("data/jobs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name());
+    assert!(names.all(|name| name.as_encoded_bytes().starts_with(b".")));
 
     let (ran, report) = world.reported(&["-q"], "wc -c < big");
     assert_eq!(ran.ok().trim(), "200000");

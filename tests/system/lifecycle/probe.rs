@@ -75,8 +75,10 @@ impl LocalBox {
     pub fn leftovers(&self, docker: bool) -> BTreeSet<String> {
         let names = |folder: &str| {
             let entries = fs::read_dir(self.0.join("data").join(folder)).unwrap();
-            entries
-                .map(|entry| entry.unwrap().path().display().to_string())
+            let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+            // Those with a dot are the box's own.
+            names
+                .filter(|name| !name.starts_with('.'))
                 .collect::<Vec<_>>()
         };
         let mut found = BTreeSet::from_iter([names("jobs"), names("attempts")].concat());
