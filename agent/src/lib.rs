@@ -74,11 +74,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 pub async fn purge(id: &BoxId, data: &Path, socket: &Path) -> Result<()> {
     let sandboxes =
         sandbox::Sandboxes::open(agent::sandbox_settings(id, data, Some(socket))).await?;
-    for id in sandboxes.list().await? {
-        sandboxes.destroy(&id).await?;
-        sandboxes.forget(&id).await?;
-    }
-    Ok(())
+    sandboxes.purge().await
 }
 
 /// At the level in `TESTBED_LOG`, or `info`.

@@ -110,21 +110,23 @@ impl Sandbox {
     }
 
     fn assemble(&self, name: &str, lowers: &[PathBuf]) -> Result<()> {
-        let upper = self.upper(name)?;
-        // git distrusts another user's repository, and a root agent's host job is not the files' owner.
-        ignore_missing(give(&upper.join(".git"), self.user()))?;
-        if !self.sandboxes.can_mount() {
-            return lowers
+        let (upper, target) = (self.upper(name)?, self.outside(name));
+        if self.sandboxes.can_mount() {
+            make_folder(&target)?;
+            mounts::overlay(
+                lowers,
+                &upper,
+                &self.folder.scratch().join(format!("{name}.work")),
+                &target,
+            )?;
+        } else {
+            lowers
                 .iter()
-                .try_for_each(|lower| copy_under(lower, &upper, self.user()));
+                .try_for_each(|lower| copy_under(lower, &upper, self.user()))?;
         }
-        make_folder(&self.outside(name))?;
-        mounts::overlay(
-            lowers,
-            &upper,
-            &self.folder.scratch().join(format!("{name}.work")),
-            &self.outside(name),
-        )
+        // git distrusts another user's repository, and a root agent's host job is not the files' owner.
+        let stranger = self.user().filter(|_| self.container().is_none());
+        Ok(ignore_missing(give(&target.join(".git"), stranger))?)
     }
 
     /// After the job's end, moves the upper folder of `name` to `to`, on the same file system.

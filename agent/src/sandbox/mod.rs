@@ -20,6 +20,7 @@ mod launch;
 mod link;
 mod mounts;
 mod process;
+mod removal;
 mod spool;
 mod supervisor;
 #[cfg(test)]
@@ -28,7 +29,7 @@ pub mod testing;
 mod tests;
 mod wire;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder};
 use std::net::Ipv4Addr;
 use std::os::unix::fs::DirBuilderExt;
@@ -39,7 +40,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use testbed_protocol::{BoxId, Outcome, SandboxId};
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{OwnedMutexGuard, RwLock};
 
 use self::abilities::Abilities;
 use self::docker::Engine;
@@ -91,6 +92,8 @@ struct Shared {
     abilities: Abilities,
     engine: Engine,
     turns: Mutex<HashMap<SandboxId, Weak<tokio::sync::Mutex<()>>>>,
+    /// Each creation holds a share.
+    open: Arc<RwLock<()>>,
 }
 
 impl Sandboxes {
@@ -111,6 +114,7 @@ impl Sandboxes {
             settings,
             abilities,
             turns: Mutex::default(),
+            open: Arc::default(),
         }))
     }
 
@@ -155,6 +159,8 @@ impl Sandboxes {
 
     /// Makes a sandbox that is ready to start. After an error or a drop, [`Self::destroy`] removes what was made.
     pub async fn create(&self, id: &SandboxId, spec: &SandboxSpec) -> Result<Sandbox> {
+        // Docker finishes a request whose sender has gone. So the build runs to its end, and `destroy` waits for it.
+        let held = (self.0.open.clone().read_owned().await, self.turn(id).await);
         let settings = &self.0.settings;
         let runtime = match &spec.image {
             Some(image) => Runtime::Docker(self.0.engine.plan(id, image).await?),
@@ -171,10 +177,9 @@ impl Sandboxes {
             runtime,
             grace: settings.grace,
         };
-        // Docker finishes a request whose sender has gone. So this runs to its end, and `destroy` waits for it.
-        let (turn, sandboxes, id) = (self.turn(id).await, self.clone(), id.clone());
+        let (sandboxes, id) = (self.clone(), id.clone());
         let build = tokio::spawn(async move {
-            let _turn = turn;
+            let _held = held;
             sandboxes.build(id, manifest).await
         });
         build.await?.context("cannot make a sandbox")
@@ -240,53 +245,6 @@ impl Sandboxes {
             manifest: manifest.into(),
             link,
         }))
-    }
-
-    /// Removes a sandbox's processes, containers, networks, volumes, mounts and files, but for its output and
-    /// outcome. Works on any part of one, works twice, and tries every part even if one fails.
-    pub async fn destroy(&self, id: &SandboxId) -> Result<()> {
-        let _turn = self.turn(id).await;
-        let folder = self.folder(id);
-        let killed = link::kill(&folder).await;
-        let contained = async {
-            match folder.manifest().map(|manifest| manifest.runtime) {
-                Some(Runtime::Host { .. }) => Ok(()),
-                _ => self.0.engine.remove(id).await,
-            }
-        };
-        let files = async {
-            // Never through a mount: a cache that other jobs share may be bound there.
-            mounts::unmount(&folder.view())?;
-            remove_tree(&folder.view()).await?;
-            remove_tree(&folder.scratch()).await
-        };
-        let (contained, files) = tokio::join!(contained, files);
-        killed
-            .and(contained)
-            .and(files)
-            .with_context(|| format!("cannot remove sandbox {id}"))
-    }
-
-    /// Removes the output and outcome of a sandbox that has been destroyed.
-    pub async fn forget(&self, id: &SandboxId) -> Result<()> {
-        let _turn = self.turn(id).await;
-        let folder = self.folder(id);
-        mounts::unmount(&folder.view())?;
-        remove_tree(&folder.0).await
-    }
-
-    /// Every sandbox of this box of which any part exists. An error if it has used Docker and Docker does not answer.
-    pub async fn list(&self) -> Result<BTreeSet<SandboxId>> {
-        let mut ids = self.0.engine.list().await?;
-        for entry in fs::read_dir(&self.0.settings.dir)? {
-            ids.extend(
-                entry?
-                    .file_name()
-                    .to_str()
-                    .and_then(|name| name.parse().ok()),
-            );
-        }
-        Ok(ids)
     }
 
     fn folder(&self, id: &SandboxId) -> Folder {

@@ -242,7 +242,10 @@ async fn a_silent_docker_matters_only_to_a_box_that_has_used_it() {
     fs::create_dir(&used).unwrap();
     assert!(rig.sandboxes.list().await.is_err());
     assert!(rig.sandboxes.destroy(&SandboxId::random()).await.is_err());
-    fs::remove_dir(&used).unwrap();
+    let sandbox = rig.start(script("cat")).await;
+    rig.sandboxes.purge().await.unwrap();
+    assert!(!sandbox.folder.0.exists());
+    assert_ne!(soon(sandbox.wait()).await.outcome, SUCCESS);
 }
 
 #[tokio::test]

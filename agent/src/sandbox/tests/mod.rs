@@ -142,9 +142,7 @@ impl Drop for Rig {
     fn drop(&mut self) {
         #[tokio::main(flavor = "current_thread")]
         async fn clear(sandboxes: Sandboxes) {
-            for id in sandboxes.list().await.unwrap() {
-                sandboxes.destroy(&id).await.unwrap();
-            }
+            sandboxes.purge().await.unwrap();
         }
         let sandboxes = Sandboxes::with(
             self.sandboxes.0.settings.clone(),
