@@ -158,15 +158,15 @@ async fn listings_show_the_jobs_and_give_a_ticket_only_to_its_caller() {
     let done = world.run("ab12", Heavy).await;
     world.finish(&done).await;
     let running = world.run("ab12-1", Heavy).await;
-    world.claim("cd34", Heavy).await;
+    world.claim("0d34", Heavy).await;
     let find = |prefix: &str| Find {
         prefix: prefix.into(),
     };
     assert_eq!(world.ask(find("ab12")).await.unwrap().job, done.hold.job);
     assert_eq!(lease(world.ask(find("ab12-")).await.unwrap()), running);
     assert_eq!(
-        world.ask(find("c")).await.unwrap(),
-        world.poll("cd34").await
+        world.ask(find("0")).await.unwrap(),
+        world.poll("0d34").await
     );
     let others = find("ab12-")
         .handle(&world.control, Caller("bob".into()))
@@ -204,7 +204,7 @@ async fn listings_show_the_jobs_and_give_a_ticket_only_to_its_caller() {
     assert_eq!(
         shown,
         [
-            ("cd34", false, None),
+            ("0d34", false, None),
             ("ab12-1", true, None),
             ("ab12", true, Some(PASS))
         ]

@@ -146,9 +146,18 @@ async fn only_those_who_may_be_next_poll_fast() {
     );
     world.pass(3).await;
     assert_eq!(place(world.poll("a-3").await).0, 5);
+    world.cancel("d-1").await;
+    for (millis, position) in [(1100, 5), (200, 4)] {
+        tokio::time::sleep(Duration::from_millis(millis)).await;
+        assert_eq!(
+            place(world.poll("a-3").await).0,
+            position,
+            "the fifth place holds for five polls"
+        );
+    }
     assert_eq!(
         place(world.poll("a-2").await).1,
-        750,
+        500,
         "a newer worktree with none running is ahead"
     );
 }

@@ -126,6 +126,10 @@ async fn light_jobs_get_on_demand_boxes_only_when_there_is_no_spot() {
     queue(&world, Light, 0..2).await;
     world.tick().await;
     assert_eq!(world.counts(), (2, 0));
+    queue(&world, Heavy, 0..5).await;
+    queue(&world, Light, 2..9).await;
+    world.tick().await;
+    assert_eq!(world.counts(), (8, 0), "both backlogs share one maximum");
 
     let world = World::new();
     world.cloud.state().no_spot = true;
