@@ -31,6 +31,7 @@ use crate::{PidFile, heartbeat, metadata, recovery, retry};
 
 /// How long a box that is shut down gives its jobs' callers to hear of it.
 const FAREWELL: Duration = Duration::from_secs(5);
+const DOCKER_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Agent {
     pub settings: Settings,
@@ -70,6 +71,10 @@ pub async fn run(settings: Settings) -> Result<()> {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => drop(tokio::time::timeout(FAREWELL, agent.cancel_all()).await),
     }
+    // Docker would finish a request of a dead agent, and make what nobody is left to remove.
+    tokio::time::timeout(DOCKER_PATIENCE, agent.sandboxes.close())
+        .await
+        .ok();
     Ok(())
 }
 

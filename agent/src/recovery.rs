@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::join_all;
@@ -41,6 +42,11 @@ pub async fn recover(agent: &Arc<Agent>) -> Result<()> {
             swept
         })
         .await;
+        // Docker finishes a request whose sender has died, perhaps after that sweep has looked.
+        for seconds in [2, 10, 30, 120] {
+            tokio::time::sleep(Duration::from_secs(seconds)).await;
+            sweep(&agent, &[]).await.ok();
+        }
     });
     Ok(())
 }

@@ -28,13 +28,6 @@ pub struct Place {
     pub id: BoxId,
 }
 
-fn name(group: Group) -> &'static str {
-    match group {
-        Group::Heavy => "heavy",
-        Group::Light => "light",
-    }
-}
-
 /// The places that are taken.
 pub fn places(folder: &Folder) -> Result<Vec<Place>> {
     fs::create_dir_all(folder.join("boxes"))?;
@@ -47,7 +40,7 @@ pub fn places(folder: &Folder) -> Result<Vec<Place>> {
         let Some(id) = id else { continue };
         let group = GROUPS
             .into_iter()
-            .find(|group| id.as_str().starts_with(name(*group)));
+            .find(|group| id.as_str().starts_with(&group.to_string()));
         places.extend(group.map(|group| Place { group, path, id }));
     }
     Ok(places)
@@ -55,11 +48,11 @@ pub fn places(folder: &Folder) -> Result<Vec<Place>> {
 
 impl Place {
     fn take(folder: &Folder, group: Group) -> Result<Self> {
-        let mut paths = (0..).map(|index| folder.join(&format!("boxes/{}-{index}", name(group))));
+        let mut paths = (0..).map(|index| folder.join(&format!("boxes/{group}-{index}")));
         let path = paths
             .find(|path| !path.join("id").exists())
             .expect("the range is endless");
-        let id: BoxId = format!("{}-{:06x}", name(group), fastrand::u32(..1 << 24)).parse()?;
+        let id: BoxId = format!("{group}-{:06x}", fastrand::u32(..1 << 24)).parse()?;
         fs::create_dir_all(&path)?;
         fs::write(path.join("id"), id.as_str())?;
         Ok(Self { group, path, id })
