@@ -16,12 +16,17 @@ pub fn for_aws(path: &str) -> Result<PathBuf> {
             "cargo-lambda",
             &["lambda", "build", "--release", "--locked", "--x86-64"],
         )
-        // With the CLI among them, the functions would get local mode's embedded engine.
         .args([
             "--package",
             "testbed-functions",
             "--package",
             "testbed-agent",
+        ])
+        // Leaves out local mode's embedded engine.
+        .args([
+            "--no-default-features",
+            "--features",
+            "testbed-functions/aws",
         ])
         // Its own profile aborts on a panic, which would end all of an agent's jobs for one.
         .arg("--disable-optimizations")

@@ -70,6 +70,8 @@ impl Team {
             ("Grants", GRANTS),
         ];
         let cloud = Cloud::start(&parameters, &[("TESTBED_GITHUB_API", &github_url)]);
+        // The scaler is who learns that no box can come.
+        cloud.tick();
         cloud.admit(&mut world);
         world
             .repo
