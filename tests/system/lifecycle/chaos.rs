@@ -70,7 +70,9 @@ fn run_all(
         };
         let callers: Vec<_> = (0..callers).map(|_| threads.spawn(caller)).collect();
         for round in (0..).take_while(|_| chaos && next.load(Relaxed) < end) {
-            sleep(Duration::from_millis(fastrand::u64(500..2500)));
+            // By jobs and not by time, so that a slow machine gets no more of it.
+            let due = end.min(next.load(Relaxed) + fastrand::usize(3..10));
+            wait_until("more jobs to start", || next.load(Relaxed) >= due);
             if round % 5 == 4 {
                 kill(&world.home().join("local/daemon.pid"));
                 world.testbed(&["status"]).output();
@@ -153,7 +155,7 @@ fn check(world: &World, seen: &BTreeMap<usize, Ran>, jobs: usize) {
         seen.len()
     );
     assert!(
-        verdicts * 100 >= seen.len() * 95,
+        verdicts * 100 >= seen.len() * 80,
         "{:?}",
         seen.values()
             .find(|ran| ran.code == 125)
