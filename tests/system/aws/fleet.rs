@@ -63,9 +63,15 @@ impl Drop for Instance {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("=== {}\n{}", self.id, self.agent);
-        } else {
-            self.agent.signal(rustix::process::Signal::TERM).finish();
+            return;
         }
+        // The end of an instance takes its spare sandboxes with it.
+        self.agent.signal(rustix::process::Signal::TERM).finish();
+        let label = format!("--filter=label=testbed.box={}", self.id);
+        for container in lab::docker(&["ps", "--all", "--quiet", &label]).lines() {
+            lab::docker(&["rm", "--force", "--volumes", container]);
+        }
+        lab::docker(&["network", "prune", "--force", &label]);
     }
 }
 

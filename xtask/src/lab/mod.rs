@@ -9,7 +9,6 @@ mod sweep;
 pub mod tools;
 
 use std::fs::{self, File};
-use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -70,8 +69,7 @@ pub fn enter(work: impl FnOnce(&Path, &str) -> Result<()> + Send) -> Result<()> 
     let within = |lab: &Lab| {
         // A thread has a network of its own, which its children inherit.
         let inside = || {
-            let network = File::open(lab.net()).context("the lab is not up")?;
-            rustix::thread::move_into_link_name_space(network.as_fd(), None)?;
+            join_network(File::open(lab.net()).context("the lab is not up")?)?;
             work(&lab.folder.join("xfs/tests"), &lab.docker_host())
         };
         let done = std::thread::scope(|scope| scope.spawn(inside).join());
@@ -85,6 +83,21 @@ pub fn enter(work: impl FnOnce(&Path, &str) -> Result<()> + Send) -> Result<()> 
             passing(within)
         }
     }
+}
+
+#[cfg(target_os = "linux")]
+fn join_network(network: File) -> Result<()> {
+    use std::os::fd::AsFd;
+    Ok(rustix::thread::move_into_link_name_space(
+        network.as_fd(),
+        None,
+    )?)
+}
+
+/// xtask must build here too, to deploy from a Mac.
+#[cfg(not(target_os = "linux"))]
+fn join_network(_: File) -> Result<()> {
+    anyhow::bail!("the lab needs Linux")
 }
 
 /// Makes a lab, does `work` and removes the lab.
