@@ -63,7 +63,7 @@ async fn print(fleet: &Fleet, part: Part, mut view: JobView, follow: bool) -> Re
             }
             JobState::Ended { verdict, .. } => {
                 ui::note(format!(
-                    "{part} has no log: it was {}",
+                    "{part} has no log (outcome: {})",
                     verdict.outcome.name()
                 ));
                 return Ok(());

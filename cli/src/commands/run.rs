@@ -1,15 +1,16 @@
 //! `testbed run`: turns flags, a preset and the config into a plan, in that order of precedence.
 
+mod typed;
+
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use testbed_protocol::{Kind, Problem, limits};
-use testbed_snapshot::Worktree;
 
-use crate::config::{Name, Preset, parse_duration, parse_timeout};
+use self::typed::{from_root, quote, through_shell, variable};
+use crate::config::{Preset, parse_duration, parse_timeout};
 use crate::context::{Checkout, Context};
 use crate::job::plan::Plan;
 use crate::job::{self, env};
@@ -109,8 +110,14 @@ pub struct Common {
 }
 
 impl Common {
-    pub fn apply(self, plan: &mut Plan) -> Result<()> {
+    /// The first step of a run, so that no failure after it leaves an earlier run's report.
+    pub fn begin(&self) -> Result<Checkout> {
         ui::set_quiet(self.quiet);
+        job::report::clear(self.report.as_deref())?;
+        Checkout::here()
+    }
+
+    pub fn apply(self, plan: &mut Plan) -> Result<()> {
         plan.kind = match (self.heavy, self.light) {
             (true, _) => Kind::Heavy,
             (_, true) => Kind::Light,
@@ -129,7 +136,7 @@ impl Common {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<u8> {
-    let checkout = Checkout::here()?;
+    let checkout = args.common.begin()?;
     let plan = plan(context, &checkout, args)?;
     job::start(context.home()?, checkout, plan).await
 }
@@ -253,60 +260,4 @@ fn check_combination(
         format!("{one} cannot be used with {other}"),
         "leave one of them out of the flags or the preset",
     ))
-}
-
-/// More arguments reach the script as parameters, so the shell never parses them.
-fn through_shell(script: &str, more: Vec<OsString>) -> Vec<OsString> {
-    let tail = if more.is_empty() { "" } else { r#" "$@""# };
-    let shell = ["sh", "-c", &format!("{script}{tail}"), "sh"].map(OsString::from);
-    shell.into_iter().chain(more).collect()
-}
-
-/// Only for showing and classifying: the arguments themselves are never joined.
-fn quote(arg: &str) -> String {
-    let is_plain = |c: char| c.is_alphanumeric() || "@%+=:,./_-{}".contains(c);
-    match shlex::try_quote(arg) {
-        Ok(quoted) if arg.is_empty() || !arg.chars().all(is_plain) => quoted.into_owned(),
-        _ => arg.to_owned(),
-    }
-}
-
-/// Reads `-e`.
-fn variable(setting: &OsString) -> Result<(String, Option<OsString>)> {
-    let mut halves = setting.as_bytes().splitn(2, |&byte| byte == b'=');
-    let name = String::from_utf8(halves.next().unwrap_or_default().into()).unwrap_or_default();
-    let Name(name) = Name::try_from(name)
-        .map_err(|why| Problem::new(format!("-e: {why}"), "write -e NAME or -e NAME=VALUE"))?;
-    let value = halves
-        .next()
-        .map(|value| std::ffi::OsStr::from_bytes(value).to_owned());
-    let value = value.or_else(|| std::env::var_os(&name));
-    Ok((name, value))
-}
-
-/// A glob as typed in the current folder, as seen from the worktree's root.
-fn from_root(worktree: &Worktree, glob: &Path) -> Result<String> {
-    let outside = || {
-        let message = format!("--artifact {} lies outside the worktree", glob.display());
-        Problem::new(
-            message,
-            "have the command write it inside, and name it from this folder",
-        )
-    };
-    let (base, rest) = match glob.strip_prefix(worktree.root()) {
-        Ok(rest) => (Path::new(""), rest),
-        Err(_) => (worktree.subfolder(), glob),
-    };
-    // A folder such as `app/[id]` is a name, not a pattern.
-    let escape = |name: &std::ffi::OsStr| globset::escape(&name.to_string_lossy());
-    let mut names: Vec<String> = base.iter().map(escape).collect();
-    for component in rest.components() {
-        match component {
-            Component::Normal(name) => names.push(name.to_string_lossy().into_owned()),
-            Component::CurDir => {}
-            Component::ParentDir => drop(names.pop().ok_or_else(outside)?),
-            Component::RootDir | Component::Prefix(_) => bail!(outside()),
-        }
-    }
-    Ok(names.join("/"))
 }

@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<u8> {
-    let checkout = Checkout::here()?;
+    let checkout = args.common.begin()?;
     if args.dry_run {
         return list(context, &checkout, args.json);
     }

@@ -15,8 +15,9 @@ use testbed_protocol::Problem;
 use testbed_protocol::api::{JobView, Poll};
 use testbed_snapshot::Snapshot;
 
+use super::Run;
 use super::plan::Plan;
-use super::{Run, spawn_scan};
+use super::tree::{Scanned, spawn_scan};
 use crate::context::Context;
 use crate::fleet::Fleet;
 use crate::{interrupt, ui};
@@ -36,9 +37,9 @@ pub(super) async fn hand_over(run: &Run) -> Result<u8> {
         run.withdraw_all(None).await;
         return Ok(interrupt::exit_code(interrupt::signalled().await));
     };
-    let handed = scanned.and_then(|snapshot| {
+    let handed = scanned.and_then(|scanned| {
         fs::create_dir_all(&folder)?;
-        snapshot.save(&folder)?;
+        scanned.snapshot.save(&folder)?;
         run.plan.record.save(&run.home)?;
         spawn(&run.plan).context("cannot start the background process")
     });
@@ -56,7 +57,7 @@ pub(super) async fn hand_over(run: &Run) -> Result<u8> {
 }
 
 /// A first scan of a large worktree can outlast the queue's patience with a silent waiter.
-async fn scan_and_keep_place(run: &Run) -> Result<Arc<Snapshot>> {
+async fn scan_and_keep_place(run: &Run) -> Result<Arc<Scanned>> {
     loop {
         match tokio::time::timeout(KEEP_PLACE, run.scan.clone()).await {
             Ok(scanned) => return Ok(scanned?),

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use testbed_protocol::api::{JobState, JobView, Lease, Poll};
 use testbed_protocol::{Kind, Outcome, Problem, Verdict, limits};
 use tokio::time::sleep;
@@ -16,7 +16,7 @@ use super::input::Input;
 use super::output::Sink;
 use super::plan::Part;
 use super::session::{self, Attempt, Parting, Stage};
-use super::{Run, stored};
+use super::{Run, stored, tree};
 use crate::backoff::Backoff;
 use crate::fallback::Liaison;
 use crate::fleet::Target;
@@ -24,7 +24,10 @@ use crate::interrupt::{self, unless_signalled};
 use crate::ui::{self, Meter, text};
 
 /// How long a box that has never answered is tried: enough for its agent to restart.
-const FIRST_CONTACT: Duration = Duration::from_secs(4);
+const FIRST_CONTACT: Duration = Duration::from_secs(8);
+/// How often a box is tried again for a job that has ended. It still has all of the output, where
+/// the bucket has only a head and a tail.
+const TRIES_AFTER_THE_END: u32 = 3;
 
 pub struct Driver<'a> {
     run: &'a Run,
@@ -80,6 +83,7 @@ impl<'a> Driver<'a> {
             .attempt
             .map(|last| (last.lease.box_id, last.results))
             .unzip();
+        let scan = tree::scanned(&self.run.scan).map(|scanned| scanned.took);
         Some(Ended {
             part: self.part,
             kind: self.view.kind,
@@ -89,6 +93,7 @@ impl<'a> Driver<'a> {
             results: results.flatten(),
             bucket: self.view.bucket,
             phases: vec![
+                ("scan", scan.unwrap_or_default()),
                 ("claim", claimed),
                 ("queue", self.queued),
                 ("total", self.run.began.elapsed()),
@@ -148,20 +153,7 @@ impl<'a> Driver<'a> {
         {
             self.queued = before + since.elapsed();
             let Some(left) = limit.checked_sub(self.queued) else {
-                let group = if kind == Kind::Heavy {
-                    "Heavy"
-                } else {
-                    "Light"
-                };
-                bail!(Problem::new(
-                    format!(
-                        "no {kind} slot became free in {} ({reason})",
-                        text::duration(limit)
-                    ),
-                    format!(
-                        "see who holds them with `testbed status`, or raise --queue-timeout or {group}Max"
-                    ),
-                ));
+                bail!(no_slot(kind, limit, reason, &self.run.fleet.target));
             };
             let part = &self.part;
             meter.show(
@@ -228,7 +220,7 @@ impl<'a> Driver<'a> {
             results: None,
         });
 
-        let mut backoff = Backoff::new();
+        let (mut backoff, mut tries_left) = (Backoff::new(), TRIES_AFTER_THE_END);
         loop {
             let attempt = self.attempt.as_mut().expect("it was just made");
             let parting = session::attend(self.run, &self.part, attempt, &mut self.input).await?;
@@ -241,20 +233,29 @@ impl<'a> Driver<'a> {
                 Parting::Unreachable(problem) if attempt.stage == Stage::Unmet => {
                     (problem, FIRST_CONTACT)
                 }
-                Parting::Unreachable(problem) => (problem, limits::REATTACH),
+                Parting::Unanswered(problem) if attempt.stage == Stage::Unmet => {
+                    (problem, limits::CHANNEL_SILENCE)
+                }
+                Parting::Unreachable(problem) | Parting::Unanswered(problem) => {
+                    (problem, limits::REATTACH)
+                }
                 Parting::Broken(problem) => {
                     ui::note(format!("{problem}; reconnecting"));
-                    backoff = Backoff::new();
+                    (backoff, tries_left) = (Backoff::new(), TRIES_AFTER_THE_END);
                     backoff.pause().await;
                     continue;
                 }
             };
-            if !self.still_holds(&lease, &backoff).await? {
+            let is_hopeless = backoff.elapsed() >= patience;
+            if self.still_holds(&lease, &backoff).await? {
+                ensure!(!is_hopeless, problem);
+                continue;
+            }
+            let has_ended = matches!(&self.view.state, JobState::Ended { verdict, .. } if stored::has_log(verdict));
+            if !has_ended || is_hopeless || tries_left == 0 {
                 return Ok(None);
             }
-            if backoff.elapsed() >= patience {
-                bail!(problem);
-            }
+            tries_left -= 1;
         }
     }
 
@@ -300,4 +301,19 @@ impl<'a> Driver<'a> {
             _ => Ok(()),
         }
     }
+}
+
+fn no_slot(kind: Kind, waited: Duration, reason: &str, target: &Target) -> Problem {
+    let more = match (target, kind) {
+        (Target::Local, _) => format!("add boxes with `testbed local up --{kind} MIN:MAX`"),
+        (Target::Stack(_), Kind::Heavy) => "raise HeavyMax".to_owned(),
+        (Target::Stack(_), Kind::Light) => "raise LightMax".to_owned(),
+    };
+    Problem::new(
+        format!(
+            "no {kind} slot became free in {} ({reason})",
+            text::duration(waited)
+        ),
+        format!("see who holds them with `testbed status`, or {more}"),
+    )
 }

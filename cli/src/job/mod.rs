@@ -13,36 +13,32 @@ pub mod link;
 pub mod output;
 pub mod plan;
 pub mod record;
-mod report;
+pub mod report;
 mod results;
 mod session;
 pub mod stored;
+mod tree;
 mod verdict;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared, join_all};
+use futures::future::join_all;
 use testbed_protocol::api::{Cancel, JobView};
 use testbed_protocol::client::CallError;
 use testbed_protocol::{JobId, Problem};
-use testbed_snapshot::Snapshot;
 
 use self::driver::Driver;
 use self::ending::Ended;
 use self::plan::{Part, Plan};
+use self::tree::{Scan, spawn_scan};
 use crate::context::Checkout;
 use crate::fleet::Fleet;
 use crate::{fallback, interrupt, ui};
 
 /// The longest that a failing run tries to give its slot back. After that, the lease expires.
 const WITHDRAW: Duration = Duration::from_secs(10);
-
-/// A scan that every shard and every attempt can wait for.
-type Scan = Shared<BoxFuture<'static, Result<Arc<Snapshot>, Problem>>>;
 
 /// What the jobs of one run share.
 struct Run {
@@ -56,7 +52,6 @@ struct Run {
 /// Runs the plan to its end, or hands it to a carrier if it is detached. Returns the exit status.
 pub async fn start(home: &Path, checkout: Checkout, plan: Plan) -> Result<u8> {
     let began = Instant::now();
-    report::clear(plan.record.report())?;
     let scan = spawn_scan({
         let home = home.to_owned();
         move || checkout.scan(&home)
@@ -84,14 +79,6 @@ pub async fn start(home: &Path, checkout: Checkout, plan: Plan) -> Result<u8> {
     }
     let ended: Vec<Ended> = run.drive(views).await.into_iter().flatten().collect();
     ending::conclude(home, &run.fleet, record, ended).await
-}
-
-fn spawn_scan(scan: impl FnOnce() -> Result<Snapshot> + Send + 'static) -> Scan {
-    let scanned = tokio::task::spawn_blocking(scan).map(|joined| {
-        let snapshot = joined.unwrap_or_else(|panic| Err(panic.into()));
-        snapshot.map(Arc::new).map_err(|error| Problem::of(&error))
-    });
-    scanned.boxed().shared()
 }
 
 impl Run {

@@ -56,17 +56,23 @@ pub async fn deliver(
     }
 
     let root = Path::new(&origin.root);
-    let into = job
-        .part
-        .shard
-        .map(|shard| shard_folder(root, shard))
+    let packed = match job.results.take() {
+        None if job.verdict.results => {
+            Some(stored::results(&fleet.bucket(&job.bucket)?, &job.part.job, home).await?)
+        }
+        packed => packed,
+    };
+    ensure!(
+        root.join(".git").exists(),
+        "{} is no longer a worktree",
+        root.display()
+    );
+    let shard = job.part.shard.zip(record.shards);
+    let into = shard
+        .map(|(shard, shards)| shard_folder(root, shard, shards))
         .transpose()?;
     let mut applied = Applied::default();
-    if job.verdict.results {
-        let mut packed = match job.results.take() {
-            Some(packed) => packed,
-            None => stored::results(&fleet.bucket(&job.bucket)?, &job.part.job, home).await?,
-        };
+    if let Some(mut packed) = packed {
         packed.rewind()?;
         let options = ApplyOptions {
             artifacts: record.artifacts.clone(),
@@ -76,13 +82,12 @@ pub async fn deliver(
             since: record.since,
         };
         let (worktree, state) = (Worktree::discover(root)?, home.to_owned());
-        ensure!(
-            worktree.root() == root,
-            "{} is no longer a worktree",
-            root.display()
-        );
         let apply = move || worktree.apply_results(&state, BufReader::new(packed), &options);
         applied = tokio::task::spawn_blocking(apply).await??;
+    }
+    if record.pull && !pull {
+        // These are the sources that were just said to stay behind.
+        applied.refused.clear();
     }
     tell(&applied);
     if has_exited && !record.artifacts.is_empty() && applied.artifacts.is_empty() {
@@ -98,19 +103,23 @@ pub async fn deliver(
         .collect())
 }
 
-/// An empty folder for a shard, so that nothing of an earlier run passes for this one's.
-fn shard_folder(root: &Path, shard: u32) -> Result<String> {
-    let (parent, folder) = (root.join(SHARDS), format!("{SHARDS}/shard-{shard}"));
+/// An empty folder for a shard. Nothing of an earlier, larger run may pass for this one's either.
+fn shard_folder(root: &Path, shard: u32, shards: u32) -> Result<String> {
+    let parent = root.join(SHARDS);
     ensure!(!parent.is_symlink(), "{} is a link", parent.display());
     fs::create_dir_all(&parent)?;
     // The artifacts must not become part of the next snapshot.
     if fs::symlink_metadata(parent.join(".gitignore")).is_err() {
         fs::write(parent.join(".gitignore"), "*\n")?;
     }
-    if root.join(&folder).exists() {
-        fs::remove_dir_all(root.join(&folder)).with_context(|| format!("cannot empty {folder}"))?;
+    let folder = |shard| format!("{SHARDS}/shard-{shard}");
+    for stale in (shards + 1..=limits::SHARDS).chain([shard]).map(folder) {
+        if root.join(&stale).exists() {
+            fs::remove_dir_all(root.join(&stale))
+                .with_context(|| format!("cannot empty {stale}"))?;
+        }
     }
-    Ok(folder)
+    Ok(folder(shard))
 }
 
 fn tell(applied: &Applied) {

@@ -12,23 +12,20 @@ use futures::future::{Fuse, LocalBoxFuture};
 use libc::{SIGINT, SIGTERM};
 use testbed_protocol::api::Lease;
 use testbed_protocol::channel::{Role, ToBox, ToCaller};
-use testbed_protocol::pipe::Pipe;
 use testbed_protocol::tls::ConnectError;
 use testbed_protocol::{Outcome, Problem, Stream, Verdict, limits};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::input::Input;
 use super::link::Link;
 use super::output::Sink;
 use super::plan::Part;
-use super::{Run, Scan};
+use super::{Run, tree};
 use crate::interrupt;
-use crate::ui::{self, Meter, terminal};
+use crate::ui::{self, terminal};
 
 const ACKNOWLEDGE_EVERY: u64 = limits::MIB;
-/// Work that ends sooner than this shows no progress.
-const SLOW: Duration = Duration::from_millis(750);
 /// If the box has not ended a cancelled job by now, the connection may be dead: tell the API too.
 const SLOW_CANCEL: Duration = Duration::from_secs(1);
 
@@ -61,6 +58,8 @@ pub enum Parting {
     Rejected(Problem),
     /// The box could not be reached.
     Unreachable(Problem),
+    /// The box took the connection, which broke before it had answered.
+    Unanswered(Problem),
     /// The box had answered, and then the connection broke.
     Broken(Problem),
 }
@@ -93,10 +92,7 @@ pub async fn attend(
     let opening = Link::open(&attempt.lease, ticket, Role::Owner, attempt.sink.cursor);
     let link = match interrupt::unless_signalled(opening).await {
         None => return Ok(Parting::Interrupted),
-        Some(Err(error @ ConnectError::Unreachable(..))) => {
-            return Ok(Parting::Unreachable(error.into()));
-        }
-        Some(Err(error)) => return Ok(Parting::Rejected(error.into())),
+        Some(Err(error)) => return Ok(unconnected(error)),
         Some(Ok(link)) => link,
     };
     let mut session = Session {
@@ -116,7 +112,6 @@ pub async fn attend(
     let parting = session.converse().await;
     match &parting {
         Ok(Parting::Ended(_)) => session.link.close_with(ToBox::Bye).await,
-        Ok(Parting::Left) => session.link.close_with(ToBox::CloseStdin).await,
         Ok(Parting::Interrupted) => session.link.close_with(cancel(SIGTERM)).await,
         // The API hears first, so that it keeps the cause. The box then frees the slot at once.
         Err(error) => {
@@ -126,6 +121,17 @@ pub async fn attend(
         Ok(_) => {}
     }
     parting
+}
+
+fn unconnected(error: ConnectError) -> Parting {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    match &error {
+        ConnectError::WrongCertificate(_) => Parting::Rejected(error.into()),
+        ConnectError::Unreachable(_, cause) => match cause.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => Parting::Unanswered(error.into()),
+            _ => Parting::Unreachable(error.into()),
+        },
+    }
 }
 
 /// Ctrl-C stays Ctrl-C. Many programs ignore a hangup or a broken pipe, so all else is `SIGTERM`.
@@ -243,7 +249,7 @@ impl Session<'_> {
             let (spec, env) = self.run.plan.job(self.part);
             let spec = Box::new(spec);
             self.link.send(ToBox::Start { spec, env });
-            self.sync = sync(self.run.scan.clone(), pipe).boxed_local().fuse();
+            self.sync = tree::sync(self.run.scan.clone(), pipe).boxed_local().fuse();
         }
     }
 
@@ -264,8 +270,7 @@ impl Session<'_> {
     /// A command's status counts only for the tree that was scanned here.
     fn check_tree(&self, verdict: &Verdict) -> Result<()> {
         if let Outcome::Exited { .. } = verdict.outcome {
-            let scanned = self.run.scan.clone().now_or_never().and_then(Result::ok);
-            let ours = scanned.map(|snapshot| snapshot.id().to_string());
+            let ours = tree::scanned(&self.run.scan).map(|ours| ours.snapshot.id().to_string());
             anyhow::ensure!(
                 verdict.tree == ours,
                 "the box ran another tree than the worktree's"
@@ -284,31 +289,8 @@ impl Session<'_> {
         );
         match error.kind() {
             io::ErrorKind::InvalidData if !self.welcomed => Parting::Rejected(problem),
-            _ if !self.welcomed => Parting::Unreachable(problem),
+            _ if !self.welcomed => Parting::Unanswered(problem),
             _ => Parting::Broken(problem),
         }
     }
-}
-
-/// Waits for the scan, and sends what the box lacks.
-async fn sync(scan: Scan, pipe: Pipe) -> Result<()> {
-    if timeout(SLOW, scan.clone()).await.is_err() {
-        let mut meter = Meter::after(Duration::ZERO);
-        meter.show("reading the worktree", None);
-        scan.clone().await?;
-    }
-    let snapshot = scan.await?;
-    let send = move || {
-        let (mut pipe, mut meter) = (pipe, Meter::after(SLOW));
-        let sent = snapshot.send(&mut pipe, |progress| {
-            let bytes = progress.total.map(|total| (progress.sent, total));
-            meter.show("sending the worktree", bytes);
-        });
-        match sent {
-            Err(error) if !pipe.is_broken() => Err(error.context("cannot send the worktree")),
-            // The reading side sees the same break, and the next connection syncs again.
-            _ => Ok(()),
-        }
-    };
-    tokio::task::spawn_blocking(send).await?
 }

@@ -8,6 +8,7 @@ use testbed_protocol::{Kind, Outcome, Problem};
 
 use super::ending::Ended;
 use super::record::Record;
+use super::stored;
 use crate::interrupt;
 use crate::ui::{self, text};
 
@@ -75,6 +76,9 @@ fn judge(job: &Ended) -> Judgement {
         }
         Outcome::Exited { code: 0 } => Judgement::Passed,
         Outcome::Exited { code } => Judgement::Failed(failure(job, *code)),
+        Outcome::Cancelled if !stored::has_log(&job.verdict) => Judgement::Error(Problem::plain(
+            format!("{} was cancelled before it started", job.part),
+        )),
         Outcome::Cancelled => error(format!("{} was cancelled", job.part), &logs),
         Outcome::TimedOut { limit } => error(
             format!(
@@ -109,11 +113,6 @@ fn judge(job: &Ended) -> Judgement {
 }
 
 fn failure(job: &Ended, code: u8) -> String {
-    let meaning = match code {
-        126 => " (cannot be run)",
-        127 => " (not found)",
-        _ => "",
-    };
     let phase = job
         .verdict
         .phases_ms
@@ -122,7 +121,7 @@ fn failure(job: &Ended, code: u8) -> String {
     let took =
         phase.map(|(_, ms)| format!(" after {}", text::duration(Duration::from_millis(*ms))));
     format!(
-        "the command failed with exit {code}{meaning}{}",
+        "the command failed with exit {code}{}",
         took.unwrap_or_default()
     )
 }

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
@@ -11,7 +12,7 @@ use std::thread::{self, JoinHandle};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::poll;
+use super::{Terminal, poll};
 
 /// A call that has not started. Its stdin is empty, and both of its outputs are collected.
 #[must_use]
@@ -85,6 +86,16 @@ impl Call {
             stderr: Collected::from(child.stderr.take()),
             child,
         }
+    }
+
+    /// Starts it on a terminal: [`Running::send`] types, and stdout is all that the screen is sent.
+    #[track_caller]
+    pub fn spawn_on(mut self, terminal: &Terminal) -> Running {
+        terminal.attach(&mut self.command);
+        let mut running = self.spawn();
+        running.stdin = Some(OwnedFd::from(terminal.user_side()).into());
+        running.stdout = Collected::from(Some(terminal.user_side()));
+        running
     }
 
     #[track_caller]
@@ -240,6 +251,29 @@ impl Ran {
     pub fn says(&self, text: &str) -> &Self {
         assert!(self.stderr.contains(text), "no {text:?} in {self}");
         self
+    }
+
+    /// What the user sees, with all that differs from run to run replaced by a name.
+    pub fn seen(&self) -> String {
+        let varying = [
+            (r"\b[0-9a-f]{16}\b", "JOB"),
+            (r"\b(heavy|light)-[0-9a-f]{6}\b", "BOX"),
+            (r"\(1 of 1 heavy slots busy[^)]*\)", "(REASON)"),
+            // Only a slow machine shows these.
+            (r"testbed: (reading|sending) the worktree.*\n", ""),
+            (r" \(git: .*", ""),
+            (r"after [0-9][0-9.ms ]*s\b", "after TIME"),
+            (r"127\.0\.0\.1:[0-9]+", "ADDRESS"),
+            (r"/\S*/tb\w{6}", "WORLD"),
+        ];
+        varying
+            .iter()
+            .fold(self.to_string(), |seen, (pattern, name)| {
+                regex::Regex::new(pattern)
+                    .unwrap()
+                    .replace_all(&seen, *name)
+                    .into_owned()
+            })
     }
 
     /// Asserts success and parses stdout.

@@ -4,13 +4,16 @@
 //! program, with an emptied environment. Nothing in it is shared with another test.
 
 mod call;
+pub mod gateway;
 pub mod lab;
+mod pty;
 mod repo;
 mod world;
 
 use std::time::{Duration, Instant};
 
 pub use call::{Call, Ran, Running};
+pub use pty::Terminal;
 pub use repo::Repo;
 pub use world::{Gate, World};
 

@@ -8,8 +8,9 @@ use std::process::Command;
 
 use serde_json::Value;
 use tempfile::TempDir;
+use testbed_protocol::api::FleetStatus;
 
-use super::{Call, Ran, Repo, lab};
+use super::{Call, Ran, Repo, Running, lab};
 
 const GITCONFIG: &str = "\
 [user]
@@ -172,6 +173,28 @@ impl World {
     #[track_caller]
     pub fn status(&self) -> Value {
         self.testbed(&["status", "--json"]).output().json()
+    }
+
+    /// Waits until no slot is held and no job waits.
+    #[track_caller]
+    pub fn wait_until_idle(&self) {
+        super::wait_until("the fleet to be idle", || {
+            let status: FleetStatus = serde_json::from_value(self.status()).unwrap();
+            let mut slots = status.boxes.iter().flat_map(|found| &found.slots);
+            status.queue.is_empty() && slots.all(|slot| slot.job.is_none())
+        });
+    }
+
+    /// Starts a fleet with one heavy slot, and a job that holds it until its stdin is closed.
+    #[track_caller]
+    pub fn occupy_the_heavy_slot(&self) -> Running {
+        self.up(&["--heavy", "1:1", "--light", "0:0"]);
+        let mut holder = self
+            .shell(&["--heavy"], "echo holding; cat")
+            .open_stdin()
+            .spawn();
+        holder.wait_for_stdout("holding");
+        holder
     }
 
     /// A gate for jobs on the `host` runtime, shut at first.
