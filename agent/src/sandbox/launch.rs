@@ -18,7 +18,8 @@ pub struct Launch {
     #[serde(serialize_with = "expose")]
     pub secrets: Vec<(String, SecretString)>,
     pub tty: Option<TerminalSize>,
-    /// Whether someone acknowledges the output. A full spool holds back such a job, and cuts another's log.
+    /// Whether someone feeds the input and acknowledges the output. A full spool holds back such a job, and cuts
+    /// another's log.
     pub attached: bool,
 }
 

@@ -50,7 +50,9 @@ impl Job {
                 (terminal.try_clone()?, terminal)
             }
         };
-        *supervisor.control.input.try_lock()? = Some(Input::new(stdin, launch.tty.is_some())?);
+        // Nobody will ever feed a detached job, so its input ends at once.
+        let input = Input::new(stdin, launch.tty.is_some())?;
+        *supervisor.control.input.try_lock()? = launch.attached.then_some(input);
         let masker = Masker::new(
             launch
                 .secrets

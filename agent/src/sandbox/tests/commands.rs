@@ -176,6 +176,15 @@ async fn secrets_are_masked_and_stored_nowhere(rig: Rig) {
     }
 }
 
+#[tokio::test]
+async fn a_detached_job_has_no_input() {
+    let launch = Launch {
+        attached: false,
+        ..script("cat")
+    };
+    assert_eq!(Rig::host().await.run(launch).await.ok(), "");
+}
+
 const FLOOD_BYTES: u64 = limits::SPOOL_BYTES + 16 * limits::MIB;
 
 fn flood(attached: bool) -> Launch {

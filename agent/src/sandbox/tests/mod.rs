@@ -157,6 +157,7 @@ fn steps(steps: impl Into<Vec<Step>>) -> Launch {
     Launch {
         steps: steps.into(),
         env: vec![("PATH".into(), "/usr/bin:/bin".into())],
+        attached: true,
         ..Launch::default()
     }
 }
