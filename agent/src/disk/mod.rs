@@ -151,12 +151,14 @@ impl Guard {
                 break;
             }
             let item = &items[index];
-            let freed = if self.is_dedicated() { 0 } else { size(item) };
+            // A cache may give up only a part of an item.
+            let counted = || if self.is_dedicated() { 0 } else { size(item) };
+            let before = counted();
             if logged(owners[index].evict(item)) == Some(true) {
                 tracing::info!(path = %item.path.display(), ?reason, "removed to make room");
-                let spent = self.spent.load(Ordering::Relaxed);
+                let spent = self.spent.load(Ordering::Relaxed) + counted();
                 self.spent
-                    .store(spent.saturating_sub(freed), Ordering::Relaxed);
+                    .store(spent.saturating_sub(before), Ordering::Relaxed);
                 removed = true;
             }
         }

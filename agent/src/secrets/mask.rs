@@ -277,6 +277,14 @@ mod tests {
     }
 
     #[test]
+    fn carriage_returns_after_base64_are_not_held_without_end() {
+        let mut masker = Masker::new([SECRET]);
+        let text = format!("{}h\r\r\r", "A".repeat(60));
+        assert_eq!(&*masker.push(text.as_bytes()), text.as_bytes());
+        assert_eq!(&*masker.push(b"h\n"), b"h\n");
+    }
+
+    #[test]
     fn a_private_key_is_masked() {
         let (one, two) = ("M".repeat(64), "N".repeat(64));
         let key = format!("-----BEGIN-----\n{one}\n{two}\nx=\n-----END-----");

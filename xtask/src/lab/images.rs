@@ -17,6 +17,9 @@ pub fn build(lab: &Lab) -> Result<()> {
     // Jobs trust what this machine trusts today, which matters behind a proxy.
     fs::copy(CA_FILE, cache("node/machine-ca.crt"))?;
     derive(lab, "job", &cache("node"))?;
+    let mut copy_client = command("sh", &["-c", r#"cp -L "$(command -v docker)" "$0""#]);
+    copy_client.arg(cache("clients/docker")).run()?;
+    derive(lab, "clients", &cache("clients"))?;
     derive(lab, "postgres", &root().join("xtask/images"))
 }
 

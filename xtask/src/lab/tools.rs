@@ -74,6 +74,19 @@ pub fn install() -> Result<()> {
     simulator.arg("--prefix").arg(cache("iam"));
     cached("iam", [simulator])?;
 
+    let mut clients = command(
+        "npm",
+        &[
+            "install",
+            "--ignore-scripts",
+            "pg@8",
+            "testcontainers@12.2.2",
+            "@testcontainers/postgresql@12.2.2",
+        ],
+    );
+    clients.arg("--prefix").arg(cache("clients"));
+    cached("clients", [clients])?;
+
     let mut lambda = command(cache("python/bin/pip"), &["install", "-q", "--no-compile"]);
     lambda
         .args(["cargo-lambda==1.9.2", "ziglang==0.17.1", "--target"])

@@ -70,6 +70,26 @@ fn a_container_gets_the_jobs_network_labels_and_limits() {
 }
 
 #[test]
+fn a_job_keeps_its_own_labels_and_may_copy_ours() {
+    let mut theirs = labels();
+    theirs["team"] = "shop".into();
+    let volume = policy().volume(json!({ "Labels": theirs })).unwrap();
+    assert_eq!(volume["Labels"], theirs);
+}
+
+#[test]
+fn a_job_owns_only_what_it_made_and_reads_its_own_names() {
+    let policy = policy();
+    assert!(policy.owns(&labels()));
+    assert!(!policy.owns(&json!({ "testbed.made-by": "cd34" })));
+    assert!(!policy.owns(&json!({ "testbed.sandbox": "ab12" })));
+    assert_eq!(
+        policy.translate(r#"["/job-ab12-db","testbed-ab12"]"#),
+        r#"["/db","bridge"]"#
+    );
+}
+
+#[test]
 fn no_port_is_left_for_docker_to_publish_on_every_address() {
     for host in [
         json!({ "PublishAllPorts": true }),
