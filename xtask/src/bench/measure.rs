@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::Read;
 use std::process::{Command, Stdio};
+use std::sync::atomic::Ordering;
 use std::thread::sleep;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -38,6 +39,10 @@ impl Timed {
 
 /// Runs `command`, which must succeed.
 pub fn time(command: &mut Command) -> Result<Timed> {
+    ensure!(
+        !crate::lab::INTERRUPTED.load(Ordering::Relaxed),
+        "interrupted"
+    );
     let errors = tempfile::NamedTempFile::new()?;
     command
         .stdin(Stdio::null())

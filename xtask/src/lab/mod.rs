@@ -12,6 +12,7 @@ use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 
@@ -111,11 +112,16 @@ fn passing(work: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
     worked.and(lab.remove())
 }
 
+/// Set by a Ctrl-C that we outlived.
+pub static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
 /// Ctrl-C then ends only the program that we wait for, and we stay to clean up.
 pub fn outlive_ctrl_c() {
     // Children would inherit `SIG_IGN`; a handler they do not.
-    extern "C" fn carry_on(_: libc::c_int) {}
-    // SAFETY: the handler does nothing, so it may run at any moment.
+    extern "C" fn carry_on(_: libc::c_int) {
+        INTERRUPTED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only sets an atomic, so it may run at any moment.
     unsafe { libc::signal(libc::SIGINT, carry_on as *const () as libc::sighandler_t) };
 }
 
