@@ -17,6 +17,12 @@ const FOLDER: OFlags = OFlags::RDONLY
     .union(OFlags::DIRECTORY)
     .union(OFlags::CLOEXEC);
 
+/// For a folder that is only passed through, which Linux can open more cheaply.
+#[cfg(target_os = "linux")]
+const PASSAGE: OFlags = FOLDER.union(OFlags::PATH);
+#[cfg(not(target_os = "linux"))]
+const PASSAGE: OFlags = FOLDER;
+
 pub struct Cursor {
     root: OwnedFd,
     open: Vec<(Vec<u8>, OwnedFd)>,
@@ -65,7 +71,9 @@ impl Cursor {
 
     /// The folder, or `None` if it or one above it is missing or is no real folder.
     pub fn folder(&mut self, folder: &[u8]) -> io::Result<Option<BorrowedFd<'_>>> {
-        unless_absent(self.descend(folder, open_folder))
+        unless_absent(self.descend(folder, |parent, name| {
+            fs::openat(parent, name, PASSAGE | OFlags::NOFOLLOW, fs::Mode::empty())
+        }))
     }
 
     pub fn stat(&mut self, path: &RelPath) -> io::Result<Option<Stat>> {

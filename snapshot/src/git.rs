@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
@@ -76,7 +77,10 @@ impl TryFrom<Bytes> for Oid {
     type Error = anyhow::Error;
 
     fn try_from(hex: Bytes) -> Result<Self> {
-        let valid = matches!(hex.len(), 40 | 64) && hex.iter().all(u8::is_ascii_hexdigit);
+        // With no early exit: a branch on each digit would be mispredicted, twice for every file.
+        let is_digit = |byte: u8| (byte.wrapping_sub(b'0') < 10) | (byte.wrapping_sub(b'a') < 6);
+        let is_hex = hex.iter().fold(true, |all, &byte| all & is_digit(byte));
+        let valid = is_hex && matches!(hex.len(), 40 | 64);
         ensure!(valid, "{:?} is no git object id", printable(&hex));
         Ok(Self(hex))
     }
@@ -239,14 +243,15 @@ impl Running {
         }
     }
 
-    /// Like [`output`](Self::output), but git is killed after `patience`.
-    pub fn output_within(self, patience: std::time::Duration) -> Result<Bytes> {
+    /// Like [`output`](Self::output), but git is killed at `deadline`.
+    pub fn output_by(self, deadline: Instant) -> Result<Bytes> {
+        let patience = deadline.saturating_duration_since(Instant::now());
         let pid = rustix::process::Pid::from_child(&self.child);
         let (done, waiting) = std::sync::mpsc::channel();
         thread::spawn(move || done.send(self.output()));
         waiting.recv_timeout(patience).unwrap_or_else(|_| {
             _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
-            Err(anyhow!("git did not finish in {patience:?}"))
+            Err(anyhow!("git did not finish in time"))
         })
     }
 }

@@ -117,7 +117,10 @@ pub(crate) fn may_name(name: &[u8], reserved: &str) -> bool {
 /// Orders paths name by name, so that whatever lies under a path follows it directly.
 pub(crate) fn order(a: &[u8], b: &[u8]) -> Ordering {
     let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
-    match a.iter().zip(b).find(|(a, b)| a != b) {
+    // Neighbours share long beginnings, which are skipped eight bytes at a time.
+    let words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0);
+    let shared = 8 * words.take_while(|(a, b)| a == b).count();
+    match a[shared..].iter().zip(&b[shared..]).find(|(a, b)| a != b) {
         Some((&a, &b)) => rank(a).cmp(&rank(b)),
         None => a.len().cmp(&b.len()),
     }

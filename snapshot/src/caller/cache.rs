@@ -41,7 +41,11 @@ impl Stamp {
     }
 
     pub fn changed(&self) -> SystemTime {
-        UNIX_EPOCH + Duration::new(self.ctime.0.max(0) as u64, self.ctime.1)
+        time(self.ctime)
+    }
+
+    pub fn modified(&self) -> SystemTime {
+        time(self.mtime)
     }
 
     /// Whether any change after `now` must give the file another stamp.
@@ -49,6 +53,11 @@ impl Stamp {
         let tick = if self.ctime.1 == 0 { COARSE_TICK } else { TICK };
         self.changed() + tick < now
     }
+}
+
+fn time((seconds, nanos): (i64, u32)) -> SystemTime {
+    let since = Duration::new(seconds.max(0) as u64, nanos);
+    UNIX_EPOCH.checked_add(since).unwrap_or(UNIX_EPOCH)
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

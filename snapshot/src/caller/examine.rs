@@ -52,11 +52,9 @@ impl Examiner<'_> {
             }
             Ok(scanned)
         });
-        Ok(tasks
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-            .collect())
+        let mut scanned = Vec::with_capacity(listed.len());
+        scanned.extend(tasks.collect::<Result<Vec<_>>>()?.into_iter().flatten());
+        Ok(scanned)
     }
 
     fn examine_one(

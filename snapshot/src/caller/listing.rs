@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use testbed_protocol::Problem;
 
+use super::worktree::Worktree;
 use crate::git::{Git, Oid, Running, fields};
 use crate::path::{RelPath, as_path, join, printable};
 
@@ -26,13 +27,15 @@ pub enum Origin {
 }
 
 /// The searches for untracked files. They are the slow part, so they run while the rest goes on.
-pub struct Listing {
+pub struct Listing<'a> {
+    worktree: &'a Worktree,
+    /// Of the worktree, or of a repository inside it.
     root: PathBuf,
     searches: Vec<Running>,
 }
 
-impl Listing {
-    pub fn start(root: &Path, include: &[String]) -> Result<Self> {
+impl<'a> Listing<'a> {
+    pub fn start(worktree: &'a Worktree, root: &Path, include: &[String]) -> Result<Self> {
         let others = || Git::at(root).args(["ls-files", "-z", "--others"]);
         let mut searches = vec![others().args(["--exclude-standard"]).spawn()?];
         if !include.is_empty() {
@@ -42,11 +45,13 @@ impl Listing {
             searches.push(others().args(["--"]).args(globs).spawn()?);
         }
         Ok(Self {
+            worktree,
             root: root.to_owned(),
             searches,
         })
     }
 
+    /// In the order of a tree, which is not quite git's.
     pub fn tracked(&self) -> Result<Vec<Listed>> {
         let index = Git::at(&self.root)
             .args(["ls-files", "-z", "--stage"])
@@ -60,22 +65,23 @@ impl Listing {
                 .context("git gave a bad listing")?;
             let path = checked(line.slice(tab + 1..))?;
             let origin = if line.starts_with(b"160000") {
-                listed.extend(nested(&self.root, path.as_bytes())?);
+                listed.extend(self.nested(path.as_bytes())?);
                 Origin::Submodule
             } else {
                 Origin::Tracked(line.slice(7..tab - 2).try_into()?)
             };
             listed.push(Listed { path, origin });
         }
+        listed.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(listed)
     }
 
-    pub fn untracked(self) -> Result<Vec<Listed>> {
+    pub fn untracked(mut self) -> Result<Vec<Listed>> {
         let mut listed = Vec::new();
-        for search in self.searches {
+        for search in std::mem::take(&mut self.searches) {
             for path in fields(&search.output()?, 0) {
                 match path.strip_suffix(b"/") {
-                    Some(repository) => listed.extend(nested(&self.root, repository)?),
+                    Some(repository) => listed.extend(self.nested(repository)?),
                     None => listed.push(Listed {
                         path: checked(path)?,
                         origin: Origin::Untracked,
@@ -86,33 +92,37 @@ impl Listing {
         Ok(listed)
     }
 
-    pub fn all(root: &Path) -> Result<Vec<Listed>> {
-        let listing = Self::start(root, &[])?;
+    pub fn all(worktree: &'a Worktree, root: &Path) -> Result<Vec<Listed>> {
+        let listing = Self::start(worktree, root, &[])?;
         let mut listed = listing.tracked()?;
         listed.extend(listing.untracked()?);
         Ok(listed)
     }
-}
 
-/// The files of the repository at `folder`, if there is one, as its own git chooses them.
-fn nested(root: &Path, folder: &[u8]) -> Result<Vec<Listed>> {
-    let inner = root.join(as_path(folder));
-    if inner.is_symlink() || !inner.join(".git").exists() {
-        return Ok(Vec::new());
-    }
-    let listed = Listing::all(&inner).with_context(|| format!("listing {}", printable(folder)))?;
-    let adopt = |Listed { path, origin }| {
-        let origin = if let Origin::Tracked(_) = origin {
-            Origin::Nested
-        } else {
-            origin
+    /// The files of the repository at `folder`, if there is one, as its own git chooses them.
+    fn nested(&self, folder: &[u8]) -> Result<Vec<Listed>> {
+        let inner = self.root.join(as_path(folder));
+        if inner.is_symlink()
+            || !inner.join(".git").exists()
+            || self.worktree.has_sibling_at(&inner)
+        {
+            return Ok(Vec::new());
+        }
+        let listed = Self::all(self.worktree, &inner)
+            .with_context(|| format!("listing {}", printable(folder)))?;
+        let adopt = |Listed { path, origin }| {
+            let origin = if let Origin::Tracked(_) = origin {
+                Origin::Nested
+            } else {
+                origin
+            };
+            Ok(Listed {
+                path: checked(join(folder, path.as_bytes()))?,
+                origin,
+            })
         };
-        Ok(Listed {
-            path: checked(join(folder, path.as_bytes()))?,
-            origin,
-        })
-    };
-    listed.into_iter().map(adopt).collect()
+        listed.into_iter().map(adopt).collect()
+    }
 }
 
 fn checked(path: Bytes) -> Result<RelPath, Problem> {

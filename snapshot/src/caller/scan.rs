@@ -33,7 +33,7 @@ impl Worktree {
     /// The worktree as it is now. Later edits do not change what the snapshot sends.
     pub fn scan(&self, state_dir: &Path, options: &ScanOptions) -> Result<Snapshot> {
         let started = SystemTime::now();
-        let listing = Listing::start(self.root(), &options.include)?;
+        let listing = Listing::start(self, self.root(), &options.include)?;
         let (tracked, refs, state) = std::thread::scope(|scope| {
             let refs = scope.spawn(|| Refs::read(self, options.history));
             let state = scope.spawn(|| State::open(self.state_in(state_dir)));
@@ -67,6 +67,8 @@ impl Worktree {
         if cache.files != state.cache.files {
             state.save(&cache).context("saving the stat cache")?;
         }
+        // The run need not wait while the old cache is freed.
+        rayon::spawn(move || drop(state.cache));
         let contents = Contents {
             worktree: self.root().to_owned(),
             files: cache.files,

@@ -91,6 +91,17 @@ impl Worktree {
         &self.project
     }
 
+    /// Whether `folder` is a linked worktree of the same repository. Agents keep theirs inside the main one.
+    pub(super) fn has_sibling_at(&self, folder: &Path) -> bool {
+        let pointer = std::fs::read(folder.join(".git")).unwrap_or_default();
+        let target = pointer.trim_ascii().strip_prefix(b"gitdir: ");
+        let target = target.and_then(|target| folder.join(as_path(target)).canonicalize().ok());
+        target.is_some_and(|target| {
+            target.starts_with(self.repository.join("worktrees"))
+                && target.join("commondir").exists()
+        })
+    }
+
     /// This worktree's own folder in testbed's state.
     pub(crate) fn state_in(&self, state_dir: &Path) -> PathBuf {
         state_dir.join("scans").join(self.id.as_str())

@@ -73,7 +73,7 @@ enum Verdict {
 }
 
 struct Applier<'a> {
-    root: &'a Path,
+    worktree: &'a Worktree,
     options: &'a ApplyOptions,
     globs: Globs,
     home: Home,
@@ -99,7 +99,7 @@ impl Worktree {
         let turn = std::fs::File::create(state.join("delivering"))?;
         turn.lock()?;
         let mut applier = Applier {
-            root: self.root(),
+            worktree: self,
             options,
             globs: Globs::new(&options.artifacts)?,
             home: Home::open(self.root())?,
@@ -237,7 +237,7 @@ impl Applier<'_> {
     fn is_tracked(&mut self, inode: u64) -> Result<Option<bool>> {
         if self.sources.is_none() {
             let mut sources = HashMap::new();
-            for listed in Listing::all(self.root)? {
+            for listed in Listing::all(self.worktree, self.worktree.root())? {
                 if let Some(stamp) = self.home.stamp(&listed.path)? {
                     *sources.entry(stamp.inode).or_default() |=
                         !matches!(listed.origin, Origin::Untracked);

@@ -7,6 +7,8 @@ mod apply;
 mod home;
 mod pack;
 
+use std::path::Path;
+
 use anyhow::Result;
 use blake3::Hash;
 use bytes::Bytes;
@@ -56,6 +58,8 @@ struct Globs {
     set: GlobSet,
     /// For each, the part before its first wildcard: nothing outside it can match.
     starts: Vec<String>,
+    /// Unless one names it, `node_modules` is not searched: `**/dist` does not mean the dependencies'.
+    in_node_modules: bool,
 }
 
 impl Globs {
@@ -91,13 +95,21 @@ impl Globs {
         let set = set
             .build()
             .map_err(|error| Problem::new(error.to_string(), hint))?;
-        Ok(Self { set, starts })
+        let in_node_modules = globs.iter().any(|glob| glob.contains("node_modules"));
+        Ok(Self {
+            set,
+            starts,
+            in_node_modules,
+        })
     }
 
-    fn may_match_in(&self, folder: &std::path::Path) -> bool {
-        self.starts.iter().any(|start| {
-            folder.starts_with(start) || std::path::Path::new(start).starts_with(folder)
-        })
+    fn may_match_in(&self, folder: &Path) -> bool {
+        if folder.ends_with("node_modules") && !self.in_node_modules {
+            return false;
+        }
+        self.starts
+            .iter()
+            .any(|start| folder.starts_with(start) || Path::new(start).starts_with(folder))
     }
 }
 

@@ -2,21 +2,23 @@
 //!
 //! The job made that tree, so no link in it is followed, and its `.git` is neither read nor run in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
 use rayon::prelude::*;
 use walkdir::WalkDir;
 
 use super::{Globs, Purpose, Record, count};
+use crate::caller::Stamp;
 use crate::cursor::{Cursor, mode_of};
 use crate::git::fields;
 use crate::node::{Entry, Mode, Tally};
-use crate::path::RelPath;
+use crate::path::{RelPath, as_path, join};
 use crate::wire::{Wire, pump};
 use crate::{FORMAT, Tree};
 
@@ -24,8 +26,8 @@ use crate::{FORMAT, Tree};
 const LISTING_TIME: Duration = Duration::from_secs(120);
 
 impl Tree {
-    /// Writes to `out` the files that match `artifacts`, and with `pull` the changes to this tree's files
-    /// and the new files that are neither ignored nor part of `layers`.
+    /// Writes to `out` the job's files that match `artifacts`, and with `pull` the changes to this tree's
+    /// files and the new files that are not ignored. What `layers` put there stays on the box.
     pub fn pack_results(
         &self,
         workspace: &Path,
@@ -37,10 +39,7 @@ impl Tree {
         let mut cursor = Cursor::new(workspace)?;
         let mut chosen = BTreeMap::new();
         for path in matches(workspace, &Globs::new(artifacts)?)? {
-            if !self
-                .get(&path)
-                .map_or(Ok(false), |entry| is_intact(&mut cursor, entry))?
-            {
+            if self.is_jobs_work(&mut cursor, layers, &path)? {
                 chosen.insert(path, Purpose::Artifact);
             }
         }
@@ -73,8 +72,7 @@ impl Tree {
                 records.push((path, record));
             }
         }
-        // Deletions go first, to make room where a file became a folder or a folder a file.
-        records.sort_by_key(|(_, record)| record.left.is_some());
+        order(&mut records);
 
         let mut wire = Wire::new(out);
         wire.send(&FORMAT)?;
@@ -90,6 +88,29 @@ impl Tree {
         }
         wire.send(&None::<Record>)?;
         Ok(wire.flush()?)
+    }
+
+    /// Whether the job wrote the file at `path`, if only with the bytes that were sent.
+    fn is_jobs_work(
+        &self,
+        cursor: &mut Cursor,
+        layers: &[PathBuf],
+        path: &RelPath,
+    ) -> Result<bool> {
+        let Some((stat, opened)) = cursor.open(path)? else {
+            return Ok(false);
+        };
+        if let Some(entry) = self.get(path) {
+            return Ok(
+                !self.is_own_mtime(Stamp::of(&stat).modified()) || !is_intact(cursor, entry)?
+            );
+        }
+        for layer in layers {
+            if let Some((made, by_setup)) = Cursor::new(layer)?.open(path)? {
+                return Ok(made.st_size != stat.st_size || by_setup.hash()? != opened.hash()?);
+            }
+        }
+        Ok(true)
     }
 
     /// By content: a job can give a file any mtime.
@@ -112,28 +133,49 @@ impl Tree {
 
     /// By the workspace's own `.gitignore` files, since tools put one in each cache that they make.
     fn new_files(&self, workspace: &Path, layers: &[PathBuf]) -> Result<Vec<RelPath>> {
-        let git = self.trusted_git().args([Path::new("-C"), workspace]);
-        let git = git.args([
-            "--work-tree=.",
-            "ls-files",
-            "-z",
-            "--others",
-            "--exclude-standard",
-        ]);
-        let listing = git
-            .spawn()?
-            .output_within(LISTING_TIME)
-            .context("looking for new files")?;
         let in_a_layer = |path: &RelPath| {
             layers
                 .iter()
                 .any(|layer| layer.join(path).symlink_metadata().is_ok())
         };
-        let paths = fields(&listing, 0).filter_map(|path| RelPath::try_from(path).ok());
-        Ok(paths
-            .filter(|path| self.get(path).is_none() && !in_a_layer(path))
-            .collect())
+        let deadline = Instant::now() + LISTING_TIME;
+        let (mut new, mut roots) = (Vec::new(), vec![Bytes::new()]);
+        while let Some(root) = roots.pop() {
+            let git = self
+                .trusted_git()
+                .args([Path::new("-C"), &workspace.join(as_path(&root))]);
+            let git = git.args([
+                "--work-tree=.",
+                "ls-files",
+                "-z",
+                "--others",
+                "--exclude-standard",
+            ]);
+            let listing = git.spawn()?.output_by(deadline);
+            for path in fields(&listing.context("looking for new files")?, 0) {
+                // Git names a repository that the job made, and does not look inside.
+                match path.strip_suffix(b"/") {
+                    Some(repository) => roots.push(join(&root, repository)),
+                    None => new.extend(RelPath::try_from(join(&root, &path)).ok()),
+                }
+            }
+        }
+        new.retain(|path| self.get(path).is_none() && !in_a_layer(path));
+        Ok(new)
     }
+}
+
+/// Deletions go last, so that a moved file is never under neither name if applying fails half way.
+/// Only those go first that make room, where a file became a folder or a folder a file.
+fn order(records: &mut [(RelPath, Record)]) {
+    let written = records.iter().filter(|(_, record)| record.left.is_some());
+    let files: HashSet<_> = written.map(|(path, _)| path.clone()).collect();
+    let folders: HashSet<_> = files.iter().flat_map(RelPath::lineage).collect();
+    records.sort_by_cached_key(|(path, record)| match record.left {
+        None if folders.contains(path) || path.lineage().any(|above| files.contains(&above)) => 0,
+        Some(_) => 1,
+        None => 2,
+    });
 }
 
 fn is_intact(cursor: &mut Cursor, entry: &Entry) -> Result<bool> {

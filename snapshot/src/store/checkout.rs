@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
@@ -28,19 +29,17 @@ pub struct Checkout<'a> {
 }
 
 impl Checkout<'_> {
-    /// Writes `entries`, with `mtime` in whole seconds or else the current time.
-    pub fn write(&self, entries: &[&Entry], mtime: Option<i64>) -> Result<()> {
-        let times = mtime.map(|tv_sec| {
-            let time = Timespec { tv_sec, tv_nsec: 0 };
-            Timestamps {
-                last_access: time,
-                last_modification: time,
-            }
-        });
+    /// Writes `entries`, all with `mtime`, which counts from the epoch.
+    pub fn write(&self, entries: &[&Entry], mtime: Duration) -> Result<()> {
+        let time = Timespec::try_from(mtime)?;
+        let times = Timestamps {
+            last_access: time,
+            last_modification: time,
+        };
         entries.par_chunks(FILES_PER_TASK).try_for_each(|entries| {
             let (mut cursor, mut reader) = (Cursor::new(self.root)?, self.content.reader());
             entries.iter().try_for_each(|entry| {
-                let written = self.write_entry(&mut cursor, &mut reader, entry, times.as_ref());
+                let written = self.write_entry(&mut cursor, &mut reader, entry, &times);
                 written.with_context(|| format!("writing {}", entry.path))
             })
         })
@@ -51,7 +50,7 @@ impl Checkout<'_> {
         cursor: &mut Cursor,
         reader: &mut Reader,
         entry: &Entry,
-        times: Option<&Timestamps>,
+        times: &Timestamps,
     ) -> Result<()> {
         let (folder, name) = entry.path.split();
         let folder = self.enter(cursor, folder)?;
@@ -64,9 +63,7 @@ impl Checkout<'_> {
                 if let Some((user, group)) = self.ids() {
                     fs::chownat(folder, name, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
                 }
-                times.map_or(Ok(()), |times| {
-                    fs::utimensat(folder, name, times, AtFlags::SYMLINK_NOFOLLOW)
-                })?;
+                fs::utimensat(folder, name, times, AtFlags::SYMLINK_NOFOLLOW)?;
             }
             Mode::File | Mode::Executable => {
                 let permissions = if entry.mode == Mode::File {
@@ -76,7 +73,7 @@ impl Checkout<'_> {
                 };
                 let mut file = self.create(folder, path, name, permissions)?;
                 reader.copy(&entry.hash, entry.size, &mut file)?;
-                times.map_or(Ok(()), |times| fs::futimens(&file, times))?;
+                fs::futimens(&file, times)?;
             }
         }
         Ok(())
@@ -186,14 +183,20 @@ impl Checkout<'_> {
     fn grant(&self, file: BorrowedFd, permissions: RawMode) -> Result<(), Errno> {
         self.ids()
             .map_or(Ok(()), |(user, group)| fs::fchown(file, user, group))?;
-        fs::fchmod(file, fs::Mode::from_raw_mode(permissions))
+        // A look costs less than a change, which the file system journals.
+        if fs::fstat(file)?.st_mode & 0o7777 != permissions {
+            fs::fchmod(file, fs::Mode::from_raw_mode(permissions))?;
+        }
+        Ok(())
     }
 }
 
 /// An mtime for files that git may take as unchanged: in a second that is over, so that whatever a
 /// job writes has another. The kernel stamps files by a clock that lags by up to a tick.
-pub fn past_second() -> i64 {
-    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    now.saturating_sub(std::time::Duration::from_millis(1050))
-        .as_secs() as i64
+pub fn past_second() -> u64 {
+    now().saturating_sub(Duration::from_millis(1050)).as_secs()
+}
+
+pub fn now() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
 }

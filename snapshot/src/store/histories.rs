@@ -26,10 +26,11 @@ use crate::wire::Wire;
 
 /// Enough for every worktree of a team to keep its own.
 const KEPT: usize = 64;
+const OVER_SEEDS: &str = "over";
 
 pub struct Stored {
     pub key: Hash,
-    pub folder: PathBuf,
+    folder: PathBuf,
     pub history: History,
     /// The files of HEAD.
     pub tree: Arc<Node>,
@@ -40,13 +41,30 @@ impl Stored {
         Index::read(&self.folder.join("index"), self.history.format)
     }
 
+    /// Where its `.git` for the workspaces over one seed is kept.
+    pub fn dot_git_for(&self, seed: &str) -> PathBuf {
+        self.folder.join(OVER_SEEDS).join(seed)
+    }
+
+    /// Removes the `.git`s that were made for seeds which are gone.
+    pub fn tidy(&self, shelf: &Shelf) -> Result<()> {
+        for folder in children(&self.folder.join(OVER_SEEDS))? {
+            let seed = folder.file_name().unwrap_or_default().to_string_lossy();
+            if shelf.seeds.named(&seed).is_none() {
+                // Another job's tidying may have been quicker.
+                _ = shelf.scratch.take(&folder);
+            }
+        }
+        Ok(())
+    }
+
     /// Writes a `.git` into `root`, for a workspace in which the files of `base` have `mtime`.
     pub fn write_dot_git(
         &self,
         shelf: &Shelf,
         root: &Path,
         base: &Node,
-        mtime: i64,
+        mtime: u64,
         packs: Packs,
     ) -> Result<()> {
         let clean = |path: &[u8]| {
@@ -156,6 +174,7 @@ pub fn receive(shelf: &Shelf, key: Hash, wire: &mut Wire<impl Read>) -> Result<A
     repository.receive(wire)?;
 
     let draft = shelf.scratch.folder()?;
+    fs::create_dir(draft.path().join(OVER_SEEDS))?;
     let index = draft.path().join("index");
     let commit = history.commit.as_ref().map_or("--empty", Oid::as_str);
     repository

@@ -80,7 +80,7 @@ impl Index {
     /// the others by content.
     pub fn stamped(
         &self,
-        mtime: i64,
+        mtime: u64,
         clean_size: impl Fn(&[u8]) -> Option<u64>,
     ) -> Result<Vec<u8>> {
         let mut bytes = self.bytes[..self.bytes.len() - self.oid_bytes()].to_vec();

@@ -1,8 +1,8 @@
 //! The box's side: verified content, and the folders that workspaces are made from.
 //!
 //! All of it is a cache of what callers sent. Nothing that a job wrote ever enters it. Everything
-//! appears by a rename, so a crash leaves nothing half made. Nothing is flushed to disk, so the store
-//! starts empty after a reboot.
+//! appears by a rename, so a crash leaves nothing half made. Nothing is flushed to disk, so the agent
+//! empties the store after a reboot.
 
 mod checkout;
 mod content;
@@ -67,8 +67,7 @@ impl Store {
         let open = || -> Result<Self> {
             let folder = std::path::absolute(folder)?;
             let (projects, scratch) = (folder.join("projects"), Scratch(folder.join("scratch")));
-            let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-            let stamp = format!("{FORMAT} {owner:?} {boot}");
+            let stamp = format!("{FORMAT} {owner:?}\n");
             let current =
                 fs::read_to_string(folder.join("format")).is_ok_and(|found| found == stamp);
             for (part, keep) in [(&scratch.0, false), (&projects, current)] {

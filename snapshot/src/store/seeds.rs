@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use blake3::Hash;
@@ -22,7 +22,7 @@ const KEPT: usize = 6;
 pub struct Seed {
     pub folder: PathBuf,
     pub tree: Arc<Node>,
-    pub mtime: i64,
+    pub mtime: u64,
     last_used: Mutex<SystemTime>,
 }
 
@@ -32,7 +32,7 @@ impl Seed {
     }
 }
 
-fn name(tree: &Node, mtime: i64) -> String {
+fn name(tree: &Node, mtime: u64) -> String {
     format!("{}-{mtime}", tree.id)
 }
 
@@ -108,7 +108,9 @@ impl Seeds {
         let folder = shelf.folder.join("seeds").join(name(tree, mtime));
         let entries: Vec<_> = tree.entries().collect();
         shelf.scratch.build(&folder, |root| {
-            shelf.checkout(root).write(&entries, Some(mtime))
+            shelf
+                .checkout(root)
+                .write(&entries, Duration::from_secs(mtime))
         })?;
         let last_used = SystemTime::now().into();
         let seed = Arc::new(Seed {

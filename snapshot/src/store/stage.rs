@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 
-use super::checkout::past_second;
+use super::checkout::{now, past_second};
 use super::lock;
 use super::repository::Packs;
 use super::seeds::Seed;
@@ -54,7 +55,7 @@ impl Tree {
         let checkout = shelf.checkout(upper);
         checkout.hand_over()?;
         checkout.white_out(&hidden.whiteouts)?;
-        checkout.write(&diff.written, None)?;
+        checkout.write(&diff.written, self.mark_changes())?;
         let mut lowers = vec![self.dot_git_over(&seed)?, seed.folder.clone()];
         lowers.extend_from_slice(layers);
         *lock(&self.seed) = Some(seed);
@@ -69,8 +70,8 @@ impl Tree {
         let (unchanged, changed): (Vec<_>, Vec<_>) = self.entries().partition(committed);
         let mtime = past_second();
         checkout.hand_over()?;
-        checkout.write(&unchanged, Some(mtime))?;
-        checkout.write(&changed, None)?;
+        checkout.write(&unchanged, Duration::from_secs(mtime))?;
+        checkout.write(&changed, self.mark_changes())?;
         checkout.clear(b".git")?;
         self.history
             .write_dot_git(&self.shelf, folder, &self.root, mtime, Packs::Copied)
@@ -80,13 +81,21 @@ impl Tree {
     pub fn copy_only(&self, folder: &Path, mut chosen: impl FnMut(&Entry) -> bool) -> Result<()> {
         let checkout = self.shelf.checkout(folder);
         checkout.hand_over()?;
-        checkout.write(
-            &self
-                .entries()
-                .filter(|entry| chosen(entry))
-                .collect::<Vec<_>>(),
-            None,
-        )
+        let entries: Vec<_> = self.entries().filter(|entry| chosen(entry)).collect();
+        checkout.write(&entries, now())
+    }
+
+    /// The mtime for the files that differ from the seed or the commit.
+    fn mark_changes(&self) -> Duration {
+        let now = now();
+        *lock(&self.changed_at) = now;
+        now
+    }
+
+    /// Whether a file of the workspace has an mtime that it was laid out with.
+    pub(crate) fn is_own_mtime(&self, mtime: SystemTime) -> bool {
+        let mtime = mtime.duration_since(UNIX_EPOCH).unwrap_or_default();
+        mtime.subsec_nanos() == 0 || mtime == *lock(&self.changed_at)
     }
 
     /// Work that makes later jobs quick and keeps the store in bounds, for when no caller waits.
@@ -100,6 +109,7 @@ impl Tree {
             self.dot_git_over(&*self.new_seed()?)?;
         }
         shelf.seeds.trim(&shelf.scratch)?;
+        self.history.tidy(shelf)?;
         shelf.tidy()
     }
 
@@ -122,7 +132,7 @@ impl Tree {
 
     /// A lower folder that holds only `.git`, made once for a history and a seed.
     fn dot_git_over(&self, seed: &Seed) -> Result<PathBuf> {
-        let folder = self.history.folder.join(seed.name());
+        let folder = self.history.dot_git_for(&seed.name());
         if !folder.exists() {
             self.shelf.scratch.build(&folder, |root| {
                 self.history

@@ -3,6 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use blake3::Hash;
@@ -23,6 +24,8 @@ pub struct Tree {
     pub(super) history: Arc<Stored>,
     /// The seed under its workspace, once it is staged.
     pub(super) seed: Mutex<Option<Arc<Seed>>>,
+    /// The mtime of the changed files in its workspace.
+    pub(super) changed_at: Mutex<Duration>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,6 +34,7 @@ struct Saved {
     root: Hash,
     history: Hash,
     seed: Option<String>,
+    changed_at: Duration,
 }
 
 impl Tree {
@@ -40,6 +44,7 @@ impl Tree {
             root,
             history,
             seed: Mutex::default(),
+            changed_at: Mutex::default(),
         }
     }
 
@@ -77,6 +82,7 @@ impl Tree {
             root: self.id(),
             history: self.history.key,
             seed: lock(&self.seed).as_ref().map(|seed| seed.name()),
+            changed_at: *lock(&self.changed_at),
         };
         record::store(file, &saved)
     }
@@ -88,7 +94,7 @@ impl Tree {
 }
 
 impl Store {
-    /// The tree that [`Tree::save`] wrote to `file`. After a reboot there is none.
+    /// The tree that [`Tree::save`] wrote to `file`.
     pub fn load(&self, file: &Path) -> Result<Tree> {
         let gone = || format!("the store no longer holds the tree of {}", file.display());
         let saved: Saved = record::load(file).with_context(gone)?;
@@ -106,6 +112,7 @@ impl Store {
             root,
             history,
             seed: Mutex::new(seed),
+            changed_at: Mutex::new(saved.changed_at),
         })
     }
 }

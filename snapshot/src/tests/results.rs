@@ -187,7 +187,7 @@ fn pull_keeps_both_where_the_user_edited_meanwhile() {
         .sh("echo mine | tee both deleted-there new; echo job > agreed; rm deleted-here");
     assert_eq!(
         world.apply(&archive, &options),
-        "!deleted-there !both.testbed-j !deleted-here.testbed-j !new.testbed-j"
+        "!both.testbed-j !deleted-here.testbed-j !new.testbed-j !deleted-there"
     );
     assert_eq!(
         world
@@ -198,17 +198,56 @@ fn pull_keeps_both_where_the_user_edited_meanwhile() {
 }
 
 #[test]
-fn pull_leaves_the_layer_on_the_box() {
+fn the_layer_stays_on_the_box() {
     let world = World::new("true");
     let (tree, _) = world.sync();
-    let (job, layer, mut archive) = (world.copy(&tree), Repo(world.empty_folder()), Vec::new());
-    [&job, &layer]
-        .iter()
-        .for_each(|folder| folder.write("node_modules/a", "x"));
-    job.write("new", "x");
-    tree.pack_results(&job.0, &[layer.0], &[], true, &mut archive)
+    let (job, layers) = (world.copy(&tree), [world.empty_folder()]);
+    for folder in [&job, &Repo(layers[0].clone())] {
+        folder.sh("mkdir -p node_modules/dist venv/dist; echo x | tee node_modules/dist/a venv/dist/a venv/dist/b");
+    }
+    job.sh("echo y | tee new node_modules/dist/a venv/dist/b");
+    for (options, home) in [
+        (options(&[], true), "+new"),
+        (options(&["**/dist"], false), "venv/dist/b"),
+        (options(&["node_modules/**"], false), "node_modules/dist/a"),
+    ] {
+        let mut archive = Vec::new();
+        tree.pack_results(
+            &job.0,
+            &layers,
+            &options.artifacts,
+            options.pull,
+            &mut archive,
+        )
         .unwrap();
-    assert_eq!(world.apply(&archive, &options(&[], true)), "+new");
+        assert_eq!(world.apply(&archive, &options), home);
+    }
+}
+
+#[test]
+fn a_report_that_was_sent_is_an_artifact_only_if_the_job_writes_it_again() {
+    let world = World::new("true");
+    for (script, home) in [
+        ("echo 1 > a.xml", "a.xml"),
+        ("echo 1 > a.xml", "a.xml"),
+        ("true", ""),
+    ] {
+        assert_eq!(world.round_trip(script, &options(&["*.xml"], false)), home);
+    }
+}
+
+#[test]
+fn a_moved_file_is_written_before_it_is_deleted_also_in_a_new_repository() {
+    let world = World::new("true");
+    world.repo.write("a", noise(0, 1_500_000));
+    let options = options(&[], true);
+    let archive = world.pack("git init -q sub; mv a sub/a", &options);
+    assert_fails(
+        world.try_apply(&archive[..archive.len() - 1], &options),
+        "sub/a",
+    );
+    assert!(world.repo.0.join("a").exists());
+    assert_eq!(world.apply(&archive, &options), "+sub/a -a");
 }
 
 #[test]

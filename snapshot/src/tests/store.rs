@@ -61,6 +61,25 @@ fn a_large_difference_gets_a_seed_of_its_own_afterwards() {
 }
 
 #[test]
+fn seeds_and_what_was_made_for_them_stay_few() {
+    let world = World::new("echo x > a");
+    world.stage(&world.sync().0, &[]);
+    for round in 0..8 {
+        let big = fs::File::create(world.repo.0.join("big")).unwrap();
+        big.set_len(13_500_000 + round).unwrap();
+        world.sync().0.maintain().unwrap();
+    }
+    let count = |folders| {
+        world
+            .repo
+            .sh(&format!("ls ../store/projects/*/{folders}"))
+            .lines()
+            .count()
+    };
+    assert_eq!([count("seeds"), count("histories/*/over")], [6, 6]);
+}
+
+#[test]
 fn what_left_the_tree_does_not_hide_the_layer() {
     for (before, after) in [
         ("mkdir gen; echo x > gen/old", "rm -r gen"),
@@ -178,10 +197,10 @@ fn eviction_during_syncs_harms_none() {
 }
 
 #[test]
-fn nothing_from_before_a_reboot_is_trusted() {
+fn a_store_of_another_format_is_emptied() {
     let mut world = World::new("echo x > a");
     world.sync();
-    fs::write(world.path("store/format"), "1 None another-boot").unwrap();
+    fs::write(world.path("store/format"), "0 None\n").unwrap();
     world.restart();
     assert_eq!(world.store.evictable().unwrap(), []);
 }

@@ -82,7 +82,8 @@ fn a_worktree_far_from_its_commit_is_as_cheap() {
 
 #[test]
 fn an_edit_changes_few_nodes_whatever_the_shape() {
-    let shapes: [(u64, fn(u64) -> String); 3] = [
+    type Name = fn(u64) -> String;
+    let shapes: [(u64, Name); 3] = [
         (20_000, |n| format!("flat/{n:06}")),
         (3000, |n| {
             format!("{}{n:04}", "deep/".repeat(n as usize % 40))

@@ -107,6 +107,13 @@ fn submodules_and_inner_repositories_are_sent_as_they_are() {
 }
 
 #[test]
+fn other_worktrees_inside_this_one_are_not_its_files() {
+    let world = World::new("echo x > a");
+    world.repo.sh("git worktree add -q .worktrees/agent");
+    assert_eq!(world.job().names(), "a");
+}
+
+#[test]
 fn the_bytes_on_disk_are_sent_whatever_filters_git_has() {
     let world = World::new(
         "git config core.autocrlf true; git config filter.lfs.clean 'sed s/real/pointer/'
@@ -226,8 +233,14 @@ fn a_snapshot_outlasts_edits_and_other_scans() {
     world.scan();
     assert_eq!(world.copy(&world.send(&snapshot).0).files(), expected);
 
+    // A process that another test is just starting may still hold the lock.
     drop(snapshot);
-    world.scan();
+    for _ in 0..500 {
+        world.scan();
+        if world.repo.sh("find ../state -path '*frozen/*'").is_empty() {
+            break;
+        }
+    }
     assert_eq!(
         world.repo.sh("find ../state -path '*frozen/*'"),
         "",
