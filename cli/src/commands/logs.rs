@@ -58,10 +58,11 @@ async fn print(fleet: &Fleet, part: Part, mut view: JobView, follow: bool) -> Re
     let find = Find { prefix };
     loop {
         match &view.state {
-            JobState::Ended { verdict, .. } if stored::has_log(verdict) => {
-                return stored::replay(&fleet.bucket(&view.bucket)?, &part.job, &mut sink).await;
-            }
             JobState::Ended { verdict, .. } => {
+                let bucket = fleet.bucket(&view.bucket)?;
+                if stored::has_log(verdict) || bucket.log(&part.job).await?.is_some() {
+                    return stored::replay(&bucket, &part.job, &mut sink).await;
+                }
                 ui::note(format!(
                     "{part} has no log (outcome: {})",
                     verdict.outcome.name()

@@ -9,6 +9,20 @@ use testbed_snapshot::Worktree;
 
 use crate::config::Name;
 
+/// What git sets for its hooks. They lead to the caller's repository, which may lie outside the worktree.
+const REPOSITORY_VARIABLES: [&str; 10] = [
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_COMMON_DIR",
+    "GIT_CONFIG",
+    "GIT_CONFIG_PARAMETERS",
+    "GIT_DIR",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_PREFIX",
+    "GIT_SHALLOW_FILE",
+    "GIT_WORK_TREE",
+];
+
 /// The values of those of `names` that are set.
 pub fn values(names: &[Name]) -> BTreeMap<String, OsString> {
     let value = |Name(name): &Name| Some((name.clone(), std::env::var_os(name)?));
@@ -26,6 +40,7 @@ pub fn inherited(worktree: &Worktree) -> BTreeMap<String, OsString> {
     let linked = linked.filter(|link| link.canonicalize().is_ok_and(|target| target == real));
     let roots = [real, linked.unwrap_or(real)].map(|root| root.as_os_str().as_bytes());
     std::env::vars_os()
+        .filter(|(name, _)| !REPOSITORY_VARIABLES.iter().any(|git| name == git))
         .filter_map(|(name, value)| {
             let value = OsString::from_vec(without_paths(value.as_bytes(), &roots)?);
             Some((name.into_string().ok()?, value))

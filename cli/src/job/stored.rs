@@ -16,9 +16,9 @@ use crate::ui;
 
 const UPLOAD: Duration = Duration::from_secs(30);
 
-/// Whether a box saw the job to its end, and so has stored a log.
+/// Whether a box is sure to store a log: the job started, or its set-up failed.
 pub fn has_log(verdict: &Verdict) -> bool {
-    verdict.tree.is_some() && !matches!(verdict.outcome, Outcome::Lost { .. })
+    verdict.tree.is_some() || matches!(verdict.outcome, Outcome::SetupFailed { .. })
 }
 
 /// Passes on the stored log from the sink's cursor.

@@ -233,3 +233,22 @@ fn a_waiting_job_shows_its_place_and_has_a_deadline() {
     ");
     world.wait_until_idle();
 }
+
+#[test]
+fn a_run_from_a_git_hook_cannot_write_to_the_callers_repository() {
+    let world = World::new();
+    let linked = world.repo.worktree("linked");
+    world.repo.script(
+        ".git/hooks/pre-commit",
+        "testbed run -q -- git tag from-job",
+    );
+    let commit = world
+        .program("git")
+        .args(["commit", "--allow-empty", "-m", "Hooked"]);
+    commit.cwd(linked.root()).output().ok();
+    assert_eq!(
+        world.testbed(&["jobs", "--json"]).output().json()[0]["outcome"]["code"],
+        0
+    );
+    assert_eq!(world.repo.git(&["tag"]), "");
+}

@@ -92,3 +92,27 @@ fn an_attached_job_whose_caller_never_returns_is_cancelled() {
     world.testbed(&["wait"]).output().exits(130);
     assert_eq!(world.testbed(&["logs"]).output().ok(), "ready\n");
 }
+
+#[test]
+fn a_running_job_is_resumed_though_the_credentials_have_expired() {
+    let world = World::new();
+    let gateway = Gateway::before(&world);
+    let mut running = gateway
+        .route(world.shell(&[], "echo ready; cat"))
+        .open_stdin()
+        .spawn();
+    running.wait_for_stdout("ready");
+
+    gateway.go_offline();
+    let mut conditions = gateway.conditions();
+    conditions.edit = Some(Box::new(|status, _| {
+        *status = axum::http::StatusCode::FORBIDDEN
+    }));
+    conditions.faults.extend([Fault::CutDownAfter(0); 2]);
+    conditions.offline = false;
+    drop(conditions);
+    assert_eq!(
+        running.send("resumed").close_stdin().finish().ok(),
+        "ready\nresumed"
+    );
+}

@@ -220,3 +220,19 @@ fn each_worktree_has_its_own_last_job() {
     );
     assert!(listing.contains("sh -c 'echo other; exit 2'"), "{listing}");
 }
+
+#[test]
+fn the_log_of_a_detached_job_shows_why_its_set_up_failed() {
+    let world = World::new();
+    world.repo.write(
+        "testbed.toml",
+        "[setup]\nrun = 'echo no such $((1 + 1)); exit 1'",
+    );
+    detach(&world, &[], "echo never");
+    world
+        .testbed(&["wait"])
+        .output()
+        .exits(125)
+        .says("the command never started");
+    world.testbed(&["logs"]).output().exits(0).says("no such 2");
+}
