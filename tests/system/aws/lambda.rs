@@ -13,17 +13,19 @@ use tokio::sync::{Mutex, mpsc};
 use super::stack::arn;
 use crate::support::{Call, PATIENCE, Running};
 
+/// The ARN that was invoked, and the event.
+type Invocation = (String, Value);
 /// An error is the JSON that the function failed with.
 type Answer = Result<Value, Value>;
 
 pub struct Function {
     /// Locked for a whole invocation.
-    line: Mutex<(mpsc::Sender<(String, Value)>, mpsc::Receiver<Answer>)>,
+    line: Mutex<(mpsc::Sender<Invocation>, mpsc::Receiver<Answer>)>,
     pub process: Running,
 }
 
 struct Runtime {
-    events: Mutex<mpsc::Receiver<(String, Value)>>,
+    events: Mutex<mpsc::Receiver<Invocation>>,
     answers: mpsc::Sender<Answer>,
 }
 
