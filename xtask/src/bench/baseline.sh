@@ -7,6 +7,7 @@ image='' dependencies=''
 # shellcheck source=/dev/null
 . "$here/settings"
 ssh="ssh -F $here/ssh_config"
+install="/box/tools/bin/pnpm install --frozen-lockfile --ignore-scripts"
 
 # JOB NETWORK SCRIPT. One mount holds the job and the store, so that pnpm can clone its files.
 contain() {
@@ -23,7 +24,9 @@ prepare)
 box-fill)
     cp -a --reflink=always "$box/seed" "$box/job-$$"
     trap '"$0" box-clean "job-$$"' EXIT
-    contain "job-$$" bridge 'pnpm install --frozen-lockfile --ignore-scripts --reporter=silent'
+    pin=$(grep -o '"pnpm@[^"+]*' "$box/seed/package.json" | head -n1 | cut -c2-)
+    contain "job-$$" bridge "npm install --silent --global --prefix /box/tools ${pin:-pnpm} &&
+        $install --reporter=silent"
     ;;
 run)
     # rsync's session makes the workspace first, which saves one.
@@ -36,7 +39,7 @@ run)
 box-run)
     script=$(cat)
     if "$dependencies"; then
-        script="pnpm install --offline --frozen-lockfile --ignore-scripts >&2 && $script"
+        script="$install --offline >&2 && $script"
     fi
     trap '"$0" box-clean "$2" </dev/null >/dev/null 2>&1 &' EXIT
     docker network create "bench-$2" >/dev/null
