@@ -1,8 +1,8 @@
 //! The caller's side of the fallback to GitHub's runners.
 //!
 //! A job is offered only if a runner would run the very tree and command that a box would have.
-//! Trouble here never ends a job: one that cannot go keeps its place in the queue, and one that
-//! has gone has a deadline.
+//! One that does not qualify keeps its place in the queue. One that has left the queue never
+//! returns to it: it has a deadline, and is lost if GitHub does not run it.
 
 mod qualify;
 

@@ -71,7 +71,8 @@ jobs:
           fetch() { curl --silent --show-error --fail --retry 3 --max-time 30 "$@"; }
           infisical() { fetch "$(assigned '.infisical.url | rtrimstr("/")')/api/$1" "${@:2}"; }
           clean_up() {
-            [ -z "${token:-}" ] || printf %s "$token" | jq -R '{accessToken: .}' | infisical v1/auth/token/revoke --json @- >/dev/null
+            [ -z "${token:-}" ] || printf %s "$token" | jq -R '{accessToken: .}' | infisical v1/auth/token/revoke --json @- >/dev/null ||
+              echo "::warning::cannot revoke the Infisical token"
             token=
           }
           trap 'clean_up; docker rm -fv "$name" "$name-postgres" &>/dev/null; docker network rm "$name" &>/dev/null || true' EXIT

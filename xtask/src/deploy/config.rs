@@ -100,6 +100,15 @@ impl Config {
                 "`{min}` is above `{max}`"
             );
         }
+        // The template names each range's rule by its digits.
+        let mut rules = BTreeMap::new();
+        for range in parameters["AllowedCidrs"].split(',') {
+            if let Some(other) = rules.insert(range.replace(['.', '/'], ""), range) {
+                bail!(
+                    "`AllowedCidrs` has {other} and {range}, whose digits are the same: drop one, or write it as two halves"
+                );
+            }
+        }
         let grants = serde_json::to_string(&self.grants)?;
         ensure!(
             grants.len() <= GRANTS_BYTES,
@@ -163,6 +172,10 @@ pub mod tests {
         let good = format!("{HEAD}AllowedCidrs = ['10.0.0.0/8']\n");
         for (text, says) in [
             (HEAD.to_owned(), "set `AllowedCidrs`"),
+            (
+                format!("{HEAD}AllowedCidrs = ['10.1.11.0/24', '10.11.1.0/24']"),
+                "digits are the same",
+            ),
             (good.replace("testbed", "Testbed"), "`name` takes"),
             (
                 format!("{good}HeavyMaks = 1"),
