@@ -142,10 +142,10 @@ impl Folder {
     }
 }
 
-/// Whether an error of [`Folder::connect`] proves that no supervisor listens.
+/// Whether an error of [`Folder::connect`] proves that no supervisor listens. A reset is from one that has just left.
 pub fn is_absent(error: &io::Error) -> bool {
     matches!(
         error.kind(),
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset
     )
 }

@@ -182,7 +182,8 @@ pub async fn kill(folder: &Folder) -> Result<()> {
             .pid()
             .and_then(Pid::from_raw)
             .context("the supervisor has no process id")?;
-        kill_process(pid, Signal::KILL)?;
+        // It fails only if the supervisor has just left.
+        kill_process(pid, Signal::KILL).ok();
     }
     Ok(())
 }

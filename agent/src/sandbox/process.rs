@@ -46,6 +46,7 @@ pub fn helper(name: &str) -> Command {
 }
 
 /// Kills and reaps all descendants. The caller must be an init or a subreaper, so that orphans come to it.
+/// Nothing else may reap meanwhile, so it must block the runtime's only thread.
 pub fn kill_descendants() {
     loop {
         match wait(WaitOptions::NOHANG) {

@@ -33,6 +33,7 @@ use super::{Ended, process};
 
 /// For the init to connect, which includes the start of its container.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
+const FAREWELL: Duration = Duration::from_secs(1);
 const FOLDER_CHECK: Duration = Duration::from_secs(2);
 
 /// Runs in the sandbox's folder, and closes its stderr once it listens.
@@ -55,7 +56,7 @@ pub async fn main() -> Result<()> {
     // The sandbox's folder is private, but the init may be another user.
     fs::set_permissions(&init_socket, Permissions::from_mode(0o666))?;
     rustix::stdio::dup2_stderr(fs::File::options().write(true).open("/dev/null")?)?;
-    tokio::spawn(control.clone().serve(agents));
+    let listening = tokio::spawn(control.clone().serve(agents));
 
     let supervisor = Supervisor {
         folder: folder.clone(),
@@ -72,8 +73,10 @@ pub async fn main() -> Result<()> {
     }
     let started = control.status.borrow().phase.started();
     let recorded = enter(&folder, &control.status, Phase::Ended { started, ended });
-    // The agent hears the outcome while the kernel takes the init's namespaces down.
-    tokio::task::spawn_blocking(process::kill_descendants).await?;
+    // Latecomers read the record. Those who watch hear the outcome before the wait for the init to be gone.
+    listening.abort();
+    timeout(FAREWELL, control.status.closed()).await.ok();
+    process::kill_descendants();
     recorded
 }
 

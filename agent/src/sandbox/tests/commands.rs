@@ -122,7 +122,7 @@ async fn unread_stdin_holds_nothing_up(rig: Rig) {
 }
 
 async fn a_terminal_has_a_size_and_keys(rig: Rig) {
-    let session = "stty -echo; stty size </dev/tty; read line; stty size >&2; cat; echo $line $TERM; exec sleep 300";
+    let session = "stty -echo; stty size </dev/tty; read line; stty size >&2; cat; echo $line $TERM; exec cat";
     let sandbox = rig
         .start(Launch {
             tty: Some(TerminalSize {
@@ -141,9 +141,11 @@ async fn a_terminal_has_a_size_and_keys(rig: Rig) {
         .await
         .unwrap();
     sandbox.stdin(0, b"typed\n\x04").await.unwrap();
-    let expected = "24 80\r\n50 132\r\ntyped xterm-256color\r\n";
+    // A shell can lose a signal as it execs, so Ctrl-C waits until the last `cat` has answered.
+    sandbox.stdin(7, b"there\n").await.unwrap();
+    let expected = "24 80\r\n50 132\r\ntyped xterm-256color\r\nthere\r\n";
     until(|| sandbox.output_end() >= expected.len() as u64).await;
-    sandbox.stdin(7, b"\x03").await.unwrap();
+    sandbox.stdin(13, b"\x03").await.unwrap();
     let ran = finish(&sandbox).await;
     assert_eq!(
         (ran.outcome, ran.stdout.as_str()),
