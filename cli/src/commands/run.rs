@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use testbed_protocol::{Kind, Problem, limits};
 
-use self::typed::{from_root, quote, through_shell, variable};
+use self::typed::{from_root, is_script, quote, through_shell, variable};
 use crate::config::{Preset, parse_duration, parse_timeout};
 use crate::context::{Checkout, Context};
 use crate::job::plan::Plan;
@@ -167,6 +167,9 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
             "leave out the second `testbed run --`"
         )
     );
+    if preset.is_none() && is_script(&args.command) {
+        ui::warn("the whole command is one argument, and no shell reads it: try `-- sh -c '...'`");
+    }
     match &preset {
         Some(preset) => spec.argv = through_shell(&preset.run, args.command),
         None => (spec.argv, spec.folder) = (args.command, worktree.subfolder().into()),

@@ -37,7 +37,9 @@ pub async fn run(context: &Context, args: Args) -> Result<u8> {
     while !ui::is_closed() {
         match status {
             None => ui::warn("the API does not answer, so what is shown is old"),
-            Some(status) if args.json && args.watch => ui::print(serde_json::to_string(&status)?),
+            Some(status) if args.json && args.watch => {
+                ui::print(text::inert_json(&serde_json::to_string(&status)?))
+            }
             Some(status) if args.json => ui::print_json(&status)?,
             Some(status) if is_screen => ui::print(format!("{CLEAR_SCREEN}{}", render(&status))),
             Some(status) if args.watch => ui::print(format!("{}\n", render(&status))),

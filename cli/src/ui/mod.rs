@@ -66,6 +66,6 @@ pub fn print(answer: impl Display) {
 }
 
 pub fn print_json(answer: &impl Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(answer)?);
+    print(text::inert_json(&serde_json::to_string_pretty(answer)?));
     Ok(())
 }

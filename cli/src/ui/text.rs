@@ -18,6 +18,18 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// The same JSON, with the control characters that JSON itself allows in a string escaped too.
+pub fn inert_json(json: &str) -> String {
+    let mut inert = String::with_capacity(json.len());
+    for c in json.chars() {
+        match c {
+            '\u{7f}'..='\u{9f}' => inert += &format!("\\u{:04x}", u32::from(c)),
+            _ => inert.push(c),
+        }
+    }
+    inert
+}
+
 /// `text`, or its start and an ellipsis, in at most `limit` bytes.
 pub fn shortened(text: &str, limit: usize) -> String {
     if text.len() <= limit {

@@ -82,6 +82,8 @@ fn arguments_arrive_as_typed_in_the_callers_subfolder() {
 fn the_exit_status_tells_the_command_from_testbed() {
     let world = World::new();
     world.sh("kill -TERM $$").exits(143);
+    let quoted = world.testbed(&["run", "make && make test"]).output();
+    quoted.exits(127).says("try `-- sh -c '...'`");
     world
         .testbed(&["run", "--", "./README.md"])
         .output()

@@ -92,7 +92,7 @@ fn a_sync_that_hangs_can_be_cancelled() {
     gateway
         .conditions()
         .faults
-        .push_back(Fault::StallUpAfter(100_000));
+        .push_back(Fault::StallUp(100_000));
     let mut running = gateway.route(world.shell(&[], "echo never")).spawn();
     wait_until("the sync to stall", || gateway.conditions().struck == 1);
     assert_eq!(running.signal(Signal::TERM).finish().exits(143).stdout, "");

@@ -18,20 +18,28 @@ fn output_and_artifacts_arrive_exactly_through_many_cuts() {
     let gateway = Gateway::before(&world);
     // Early in the output, in the handshake, all through the output, and last in the results.
     let cuts = [
-        5_000, 10, 900, 70_000, 300_001, 1_000_000, 1_000_000, 1_500_000, 1_500_000,
+        5_000,
+        10,
+        900,
+        70_000,
+        300_001,
+        1_000_000,
+        1_000_000,
+        5 << 20,
     ];
-    gateway
-        .conditions()
-        .faults
-        .extend(cuts.map(Fault::CutDownAfter));
+    gateway.conditions().faults.extend(cuts.map(Fault::CutDown));
 
-    let run = world.shell(
-        &["-q", "--artifact", "copy"],
-        "cat data; cat data >&2; cp data copy; exit 4",
-    );
-    let ran = gateway.route(run).output();
-    assert!(ran.exits(4).stdout_bytes == data && ran.stderr_bytes == data);
-    assert!(std::fs::read(world.repo.path("copy")).unwrap() == data);
+    // The job lasts until all of its output has arrived, so none of that comes from the bucket.
+    let script = "cat data; cat data >&2; echo END; cat - data data data > copy; exit 4";
+    let run = world.shell(&["-q", "--artifact", "copy"], script);
+    let mut running = gateway.route(run).open_stdin().spawn();
+    wait_until("the last cut to be armed", || {
+        gateway.conditions().faults.is_empty()
+    });
+    let ran = running.wait_for_stdout("END\n").close_stdin().finish();
+    assert!(ran.exits(4).stdout_bytes == [&data, &b"END\n"[..]].concat());
+    assert!(ran.stderr_bytes == data);
+    assert!(std::fs::read(world.repo.path("copy")).unwrap() == data.repeat(3));
     assert_eq!(gateway.conditions().struck, cuts.len());
 }
 
@@ -42,10 +50,7 @@ fn the_sync_and_stdin_survive_cuts() {
     world.repo.write("file", &file);
     let gateway = Gateway::before(&world);
     let cuts = [2_000, 100_000, 700_000, 700_000, 700_000];
-    gateway
-        .conditions()
-        .faults
-        .extend(cuts.map(Fault::CutUpAfter));
+    gateway.conditions().faults.extend(cuts.map(Fault::CutUp));
 
     let ran = gateway
         .route(world.shell(&["-q"], "cat file -"))
@@ -73,10 +78,7 @@ fn a_job_that_ends_out_of_its_callers_reach_is_delivered_from_the_bucket() {
     gate.open();
     world.wait_until_idle();
     // The API comes back, and the box does not.
-    gateway
-        .conditions()
-        .faults
-        .extend([Fault::CutDownAfter(0); 100]);
+    gateway.conditions().faults.extend([Fault::CutDown(0); 100]);
     gateway.conditions().offline = false;
     assert_eq!(running.finish().exits(3).stdout, "before\nafter\n");
     assert_eq!(world.repo.read("out"), "made\n");
@@ -108,7 +110,7 @@ fn a_running_job_is_resumed_though_the_credentials_have_expired() {
     conditions.edit = Some(Box::new(|status, _| {
         *status = axum::http::StatusCode::FORBIDDEN
     }));
-    conditions.faults.extend([Fault::CutDownAfter(0); 2]);
+    conditions.faults.extend([Fault::CutDown(0); 2]);
     conditions.offline = false;
     drop(conditions);
     assert_eq!(

@@ -28,7 +28,7 @@ fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
     let job = detach(
         &world,
         &flags,
-        "cat note; mkdir out; echo ${#WORD} > out/a; exit 5",
+        "cat note -; mkdir out; echo ${#WORD} > out/a; exit 5",
     );
     world.repo.write("note", "edited later\n");
     assert_snapshot!(world.testbed(&["wait", "--for", "100ms"]).output().seen(), @"

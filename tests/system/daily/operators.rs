@@ -29,7 +29,15 @@ fn status_shows_who_holds_and_who_waits_as_plain_text() {
             "{shown:?}"
         );
     }
-    let status = world.status();
+    let json = world.testbed(&["status", "--json"]).output();
+    assert!(!json.ok().contains(['\x1b', '\u{9b}']));
+    let status = json.json();
+    assert!(
+        status["queue"][0]["command"]
+            .as_str()
+            .unwrap()
+            .contains("\x1b[2J\u{9b}")
+    );
     assert_eq!(status["boxes"][0]["slots"][0]["job"]["project"], "shop");
     assert_eq!(status["queue"][0]["kind"], "heavy");
 }

@@ -77,7 +77,7 @@ fn a_long_sync_shows_a_bar() {
     gateway
         .conditions()
         .faults
-        .push_back(Fault::StallUpAfter(100_000));
+        .push_back(Fault::StallUp(100_000));
     let mut running = gateway.route(world.shell(&[], "true")).spawn_on(&terminal);
     running
         .wait_for_stdout("sending the worktree [")

@@ -21,11 +21,11 @@ use super::{Call, World};
 #[derive(Clone, Copy)]
 pub enum Fault {
     /// It is cut after so many bytes from the box.
-    CutDownAfter(u64),
+    CutDown(u64),
     /// It is cut after so many bytes from the caller.
-    CutUpAfter(u64),
+    CutUp(u64),
     /// It stays open, and passes nothing on after so many bytes from the caller.
-    StallUpAfter(u64),
+    StallUp(u64),
 }
 
 type Edit = Box<dyn Fn(&mut StatusCode, &mut Value) + Send>;
@@ -173,8 +173,8 @@ async fn relay(mut caller: TcpStream, address: SocketAddr, fault: Option<Fault>,
         return;
     };
     let (up, down) = match fault {
-        Some(Fault::CutUpAfter(bytes) | Fault::StallUpAfter(bytes)) => (bytes, u64::MAX),
-        Some(Fault::CutDownAfter(bytes)) => (u64::MAX, bytes),
+        Some(Fault::CutUp(bytes) | Fault::StallUp(bytes)) => (bytes, u64::MAX),
+        Some(Fault::CutDown(bytes)) => (u64::MAX, bytes),
         None => (u64::MAX, u64::MAX),
     };
     let ((from_caller, mut to_caller), (from_box, mut to_box)) = (caller.split(), the_box.split());
@@ -183,7 +183,7 @@ async fn relay(mut caller: TcpStream, address: SocketAddr, fault: Option<Fault>,
         copy(&mut from_caller, &mut to_box).await.ok();
         if from_caller.limit() == 0 {
             shared.conditions.lock().unwrap().struck += 1;
-            if let Some(Fault::StallUpAfter(_)) = fault {
+            if let Some(Fault::StallUp(_)) = fault {
                 std::future::pending::<()>().await;
             }
         }

@@ -17,6 +17,11 @@ pub fn through_shell(script: &str, more: Vec<OsString>) -> Vec<OsString> {
     shell.into_iter().chain(more).collect()
 }
 
+/// Whether the user quoted a whole command line, as `ssh` would have it.
+pub fn is_script(argv: &[OsString]) -> bool {
+    matches!(argv, [only] if only.as_bytes().contains(&b' ') && !Path::new(only).exists())
+}
+
 /// Only for showing and classifying: the arguments themselves are never joined.
 pub fn quote(arg: &str) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || "@%+=:,./_-{}".contains(c);
