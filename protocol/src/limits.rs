@@ -22,6 +22,8 @@ pub const ARGV_BYTES: usize = MIB as usize;
 pub const COMMAND_SHOWN_BYTES: usize = 300;
 /// Bytes in a job's artifacts and pulled files together.
 pub const RESULT_BYTES: u64 = 2 * GIB;
+/// Bytes in a lockfile or manifest that a box reads to detect set-up.
+pub const LOCKFILE_BYTES: u64 = 64 * MIB;
 /// Jobs that wait for a slot of one kind.
 pub const QUEUE: usize = 5000;
 /// Shards of one run.

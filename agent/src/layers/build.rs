@@ -1,139 +1,19 @@
-//! Makes the layers that a job lacks, each once, and gives the job's sandbox those that it needs.
-
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+//! Runs a recipe in fresh sandboxes. What it made is kept only after its last process has died and every
+//! check has passed.
 
 use anyhow::{Context, Result, ensure};
-use secrecy::SecretString;
 use testbed_protocol::limits::MIB;
 use testbed_protocol::{Outcome, Output, Problem};
-use tokio::sync::OnceCell;
 use tokio::task::{block_in_place, spawn_blocking};
 
+use super::builder::{Builder, Secrets, homes};
 use super::recipe::{Recipe, variable};
 use super::shelf::Pin;
-use super::{Layers, Pins, Prepared, Request, Requester, inspect, store};
+use super::{Layers, Requester, inspect, store};
 use crate::sandbox::{HOME, Launch, Role, Sandbox, Step, WORKSPACE, remove_tree};
 
-/// How long jobs go without an optional layer that failed, before one tries again.
-const RETRY_OPTIONAL: Duration = Duration::from_secs(15 * 60);
-
-type Secrets = Vec<(String, SecretString)>;
-
-pub struct Builder<'a, R> {
-    pub layers: &'a Layers,
-    pub request: Request<'a>,
-    pub requester: &'a R,
-    /// Read when the first layer that needs them is built.
-    pub secrets: OnceCell<Secrets>,
-}
-
 impl<R: Requester> Builder<'_, R> {
-    /// The recipe's layer. Of the jobs that lack it, one builds it and the others wait; if that one
-    /// fails or is cancelled, the next tries for itself.
-    pub async fn layer(&self, recipe: &Recipe<'_>) -> Result<Pin> {
-        let (shelf, key) = (&self.layers.shelf, recipe.key(&self.request));
-        if let Some(layer) = shelf.get(&key) {
-            return Ok(layer);
-        }
-        let turn = self.layers.turn(&key);
-        if turn.try_lock().is_err() {
-            self.requester
-                .note(&format!("waiting for another job that is {}", recipe.title));
-        }
-        let _turn = turn.lock().await;
-        match shelf.get(&key) {
-            Some(layer) => Ok(layer),
-            None => Box::pin(self.build(recipe, &key)).await,
-        }
-    }
-
-    /// As [`Self::layer`], for one that a job can do without.
-    pub async fn optional_layer(&self, recipe: &Recipe<'_>) -> Option<Pin> {
-        let key = recipe.key(&self.request);
-        let failed = self
-            .layers
-            .failures()
-            .get(&key)
-            .is_some_and(|at| at.elapsed() < RETRY_OPTIONAL);
-        let problem = match failed {
-            true => format!("{} failed a moment ago", recipe.title),
-            false => match self.layer(recipe).await {
-                Ok(layer) => return Some(layer),
-                Err(error) => {
-                    let mut failures = self.layers.failures();
-                    failures.retain(|_, at| at.elapsed() < RETRY_OPTIONAL);
-                    failures.insert(key, Instant::now());
-                    format!("{error:#}")
-                }
-            },
-        };
-        self.requester.note(&format!(
-            "{problem}; going on without them ({})",
-            recipe.hint
-        ));
-        None
-    }
-
-    /// The recipe as the job's only layer. What set-up makes records its own path, so where that differs
-    /// from job to job, the recipe is a step of the job instead.
-    pub async fn layer_or_step(&self, recipe: &Recipe<'_>) -> Result<Prepared> {
-        let Request { spec, sandbox, .. } = self.request;
-        if self.layers.sandboxes.has_fixed_path(sandbox.spec()) {
-            return self
-                .attach(self.layer(recipe).await?, Vec::new(), false)
-                .await;
-        }
-        ensure!(
-            spec.setup.secrets.is_empty(),
-            Problem::new(
-                "set-up cannot have secrets of its own here: without namespaces it runs inside each job",
-                "name an `image`, or export the variables and remove `[setup] secrets`",
-            )
-        );
-        self.requester.note(&format!(
-            "{}, in every job since this machine allows no namespaces",
-            recipe.title
-        ));
-        Ok(Prepared {
-            steps: vec![recipe.step(&self.request, Role::Prepare)],
-            ..Prepared::default()
-        })
-    }
-
-    /// Mounts `layer` and those `below` it in the job's sandbox, but for the workspace.
-    pub async fn attach(&self, layer: Pin, below: Vec<Pin>, with_store: bool) -> Result<Prepared> {
-        let sandbox = self.request.sandbox;
-        let (key, lowers) = (layer.name(), vec![layer.path().join(WORKSPACE)]);
-        let links = layer.path().join(store::MOUNT);
-        let mut pins: Vec<Pin> = [layer].into_iter().chain(below).collect();
-        if sandbox.container().is_some() {
-            sandbox.mount(HOME, &homes(&pins)).await?;
-        }
-        if with_store {
-            // Few jobs add a package, so none waits for a copy of the store.
-            let shared = if self.layers.sandboxes.can_mount() {
-                self.layers.store.current()
-            } else {
-                Vec::new()
-            };
-            sandbox
-                .mount(
-                    store::MOUNT,
-                    &[vec![links], store::lowers(&shared)].concat(),
-                )
-                .await?;
-            pins.extend(shared);
-        }
-        Ok(Prepared {
-            key: Some(key),
-            lowers,
-            pins: Pins(pins),
-            ..Prepared::default()
-        })
-    }
-
-    async fn build(&self, recipe: &Recipe<'_>, key: &str) -> Result<Pin> {
+    pub async fn build(&self, recipe: &Recipe<'_>, key: &str) -> Result<Pin> {
         let Layers {
             shelf,
             store,
@@ -152,8 +32,9 @@ impl<R: Requester> Builder<'_, R> {
         if recipe.uses_store {
             self.fetch(recipe, &secrets).await?;
         }
+        let scope = store::scope(&self.request);
         let generations = if recipe.uses_store {
-            store.current()
+            store.current(&scope)
         } else {
             Vec::new()
         };
@@ -161,7 +42,7 @@ impl<R: Requester> Builder<'_, R> {
         let step = recipe.step(&self.request, Role::Command);
         let outcome = self.run(&sandbox, recipe, step, &secrets).await?;
         if outcome != (Outcome::Exited { code: 0 }) {
-            self.requester.discard(sandbox).await?;
+            self.discard(sandbox).await;
             return Err(failure(recipe, outcome).into());
         }
 
@@ -177,7 +58,7 @@ impl<R: Requester> Builder<'_, R> {
             sandbox.take(store::MOUNT, &written).await?;
             store::move_links(&written, &made.join(store::MOUNT), sandboxes.owner())?;
         }
-        self.requester.discard(sandbox).await?;
+        self.discard(sandbox).await;
 
         // Hooks that an install script wrote there would show through the job's own repository.
         remove_tree(&made.join(WORKSPACE).join(".git")).await?;
@@ -202,8 +83,9 @@ impl<R: Requester> Builder<'_, R> {
             self.requester
                 .note("waiting for another job that is filling the pnpm store");
         }
-        let writer = store.writer().await;
-        let below = store.current();
+        let scope = store::scope(&self.request);
+        let writer = store.writer(&scope).await;
+        let below = store.current(&scope);
         let sandbox = self.sandbox(recipe, &below).await?;
         let mut step = recipe.step(&self.request, Role::Command);
         step.argv.push("fetch".into());
@@ -212,7 +94,7 @@ impl<R: Requester> Builder<'_, R> {
         let (draft, dropped) = (store.shelf().draft()?, store.shelf().draft()?);
         let fetched = draft.path().join(store::MOUNT);
         sandbox.take(store::MOUNT, &fetched).await?;
-        self.requester.discard(sandbox).await?;
+        self.discard(sandbox).await;
         match outcome {
             Outcome::Exited { code: 0 } => {}
             // Perhaps it needed the project's pnpmfile. The install has that, and the last word.
@@ -231,6 +113,13 @@ impl<R: Requester> Builder<'_, R> {
         let secrets = secrets.clone();
         spawn_blocking(move || inspect::refuse_secrets(&fetched, &secrets)).await??;
         writer.commit(draft, below, !sandboxes.can_mount()).await
+    }
+
+    /// Its processes are dead already, and what is left goes with the attempt.
+    async fn discard(&self, sandbox: Sandbox) {
+        if let Err(error) = self.requester.discard(sandbox).await {
+            tracing::warn!("{error:#}");
+        }
     }
 
     /// A sandbox like the job's that holds the recipe's inputs and nothing else of the tree.
@@ -294,10 +183,6 @@ impl<R: Requester> Builder<'_, R> {
         }
         Ok(sandbox.wait().await.outcome)
     }
-}
-
-fn homes(layers: &[Pin]) -> Vec<PathBuf> {
-    layers.iter().map(|layer| layer.path().join(HOME)).collect()
 }
 
 fn failure(Recipe { title, hint, .. }: &Recipe, outcome: Outcome) -> Problem {

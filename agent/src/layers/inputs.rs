@@ -3,18 +3,17 @@
 //! Every look at the tree goes through a [`Reader`], which notes it in a [`Watch`]. So whatever was
 //! worked out from one tree holds for any other with the same [`Watch::digest`].
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use testbed_protocol::Problem;
+use testbed_protocol::limits::{LOCKFILE_BYTES, MIB};
 use testbed_snapshot::{Entry, Mode, Tree};
 
 use crate::sandbox::give;
@@ -54,7 +53,7 @@ impl Inputs {
         self.copy(entries);
     }
 
-    /// Adds a file that holds `bytes`, unless it is there already.
+    /// Adds a file that holds `bytes`, unless it is there already. No folder above it may be a link in the tree.
     pub fn stand_in(&mut self, path: PathBuf, bytes: Vec<u8>) {
         self.0.entry(path).or_insert_with(|| Input {
             mode: Mode::File,
@@ -73,27 +72,18 @@ impl Inputs {
 
     /// Writes the files into the empty `folder`.
     pub fn write(&self, tree: &Tree, folder: &Path, owner: Option<(u32, u32)>) -> Result<()> {
-        // Links come last, so that nothing is written through one.
-        let (links, files): (Vec<_>, Vec<_>) =
-            (self.iter()).partition(|(_, input)| input.mode == Mode::Symlink);
-        for (path, _) in self.iter() {
-            make_parents(folder, path, owner)?;
-        }
-        for (path, input) in files.into_iter().chain(links) {
-            let bytes = match &input.stand_in {
-                Some(bytes) => Cow::from(bytes),
-                None => tree.read(path)?.context("an input is missing")?.into(),
-            };
-            let target = folder.join(path);
-            let create =
-                |mode| (OpenOptions::new().write(true).create_new(true).mode(mode)).open(&target);
-            let written = match input.mode {
-                Mode::Symlink => symlink(OsStr::from_bytes(&bytes), &target),
-                Mode::Executable => create(0o755)?.write_all(&bytes),
-                _ => create(0o644)?.write_all(&bytes),
-            };
-            (written.and_then(|()| give(&target, owner)))
-                .with_context(|| format!("cannot write {}", path.display()))?;
+        let is_copied = |input: &Input| input.stand_in.is_none();
+        tree.copy_only(folder, |entry| {
+            self.0.get(entry.path.as_path()).is_some_and(is_copied)
+        })?;
+        for (path, input) in self.iter() {
+            if let Some(bytes) = &input.stand_in {
+                let target = folder.join(path);
+                make_parents(folder, path, owner)
+                    .and_then(|()| File::create_new(&target)?.write_all(bytes))
+                    .and_then(|()| give(&target, owner))
+                    .with_context(|| format!("cannot write {}", path.display()))?;
+            }
         }
         Ok(())
     }
@@ -104,7 +94,7 @@ impl Inputs {
 pub struct Watch {
     files: BTreeSet<PathBuf>,
     folders: BTreeSet<PathBuf>,
-    names: BTreeSet<&'static str>,
+    names: Vec<&'static str>,
     globs: Vec<GlobSet>,
 }
 
@@ -112,7 +102,7 @@ impl Watch {
     pub fn digest(&self, tree: &Tree) -> blake3::Hash {
         let files = self.files.iter().filter_map(|path| tree.get(path));
         let folders = self.folders.iter().flat_map(|path| tree.under(path));
-        let names = self.names.iter().flat_map(|name| named(tree, name));
+        let names = named(tree, &self.names);
         let globs = self.globs.iter().flat_map(|globs| matching(tree, globs));
         let entries = files.chain(folders).chain(names).chain(globs);
         digest(entries.map(|entry| (entry.path.as_path(), entry.mode, entry.hash.as_bytes())))
@@ -131,7 +121,9 @@ impl<'a> Reader<'a> {
     }
 
     pub fn get(&mut self, path: &Path) -> Option<&'a Entry> {
-        self.watch.files.insert(path.to_owned());
+        if !has_name(path.as_os_str().as_bytes(), &self.watch.names) {
+            self.watch.files.insert(path.to_owned());
+        }
         self.tree.get(path)
     }
 
@@ -139,12 +131,25 @@ impl<'a> Reader<'a> {
     pub fn read(&mut self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
         let mut path = path.as_ref().to_owned();
         for _ in 0..LINK_DEPTH {
-            match self.get(&path).map(|entry| entry.mode) {
-                Some(Mode::File | Mode::Executable) => return self.tree.read(&path),
-                Some(Mode::Symlink) => {}
-                Some(Mode::Folder) | None => break,
+            let Some(entry) = self.get(&path).filter(|entry| entry.mode != Mode::Folder) else {
+                break;
+            };
+            ensure!(
+                entry.size <= LOCKFILE_BYTES,
+                Problem::new(
+                    format!(
+                        "{} passes the limit of {} MiB for a file that set-up is detected from",
+                        path.display(),
+                        LOCKFILE_BYTES / MIB
+                    ),
+                    "name the command in `[setup] run`",
+                )
+            );
+            let bytes = self.tree.read(&path)?;
+            if entry.mode != Mode::Symlink {
+                return Ok(bytes);
             }
-            let target = self.tree.read(&path)?.unwrap_or_default();
+            let target = bytes.unwrap_or_default();
             path.pop();
             match join(&path, OsStr::from_bytes(&target)) {
                 Some(next) => path = next,
@@ -161,10 +166,11 @@ impl<'a> Reader<'a> {
         file.into_iter().chain(self.tree.under(path)).collect()
     }
 
-    /// Every file called `name`.
-    pub fn named(&mut self, name: &'static str) -> Vec<&'a Entry> {
-        self.watch.names.insert(name);
-        named(self.tree, name).collect()
+    /// Every file with one of `names`. One pass over the tree then watches them all, which is cheaper than a
+    /// lookup for each name in each of hundreds of packages.
+    pub fn named(&mut self, names: &[&'static str]) -> Vec<&'a Entry> {
+        self.watch.names.extend(names);
+        named(self.tree, names).collect()
     }
 
     /// The files that `patterns` match, and all in the folders that they match.
@@ -224,11 +230,17 @@ pub fn join(folder: &Path, relative: impl AsRef<Path>) -> Option<PathBuf> {
     Some(path)
 }
 
-fn named<'a>(tree: &'a Tree, name: &'static str) -> impl Iterator<Item = &'a Entry> {
-    tree.entries().filter(move |entry| {
-        let folder = entry.path.as_bytes().strip_suffix(name.as_bytes());
-        matches!(folder, Some([] | [.., b'/']))
-    })
+fn named<'a>(tree: &'a Tree, names: &[&str]) -> impl Iterator<Item = &'a Entry> {
+    let entries = (!names.is_empty())
+        .then(|| tree.entries())
+        .into_iter()
+        .flatten();
+    entries.filter(move |entry| has_name(entry.path.as_bytes(), names))
+}
+
+fn has_name(path: &[u8], names: &[&str]) -> bool {
+    let name = path.rsplit(|byte| *byte == b'/').next();
+    names.iter().any(|wanted| Some(wanted.as_bytes()) == name)
 }
 
 fn matching<'a>(tree: &'a Tree, globs: &GlobSet) -> impl Iterator<Item = &'a Entry> {

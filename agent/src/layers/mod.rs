@@ -5,6 +5,7 @@
 //! layer never changes, lies below the source, and exists only if its set-up passed every check.
 
 mod build;
+mod builder;
 mod host;
 mod inputs;
 mod inspect;
@@ -28,7 +29,7 @@ use secrecy::SecretString;
 use testbed_protocol::{JobEnv, JobSpec, Project};
 use testbed_snapshot::Tree;
 
-use self::build::Builder;
+use self::builder::Builder;
 use self::plan::{Install, Plans};
 use self::recipe::{Env, Recipe, variable};
 use self::shelf::{Pin, Shelf};
@@ -122,7 +123,6 @@ impl Layers {
         requester: &impl Requester,
     ) -> Result<Prepared> {
         let Request {
-            project,
             tree,
             spec,
             sandbox,
@@ -136,10 +136,9 @@ impl Layers {
             .iter()
             .any(|file| tree.get(file).is_some());
         if uses_turbo && spec.setup.turbo_cache && self.sandboxes.can_bind(sandbox.spec()) {
-            prepared.env.push(variable(
-                "TURBO_CACHE_DIR",
-                self.turbo.attach(project, sandbox)?,
-            ));
+            prepared
+                .env
+                .push(variable("TURBO_CACHE_DIR", self.turbo.attach(&request)?));
         }
         Ok(prepared)
     }

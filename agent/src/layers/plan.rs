@@ -33,9 +33,8 @@ impl Plan {
         let mut inputs = Inputs::default();
         let install = match &setup.run {
             Some(command) => Install::Explicit(command.clone()),
-            None => {
-                NodeProject::detect(reader, &mut inputs)?.map_or(Install::Nothing, Install::Node)
-            }
+            None => NodeProject::detect(reader, &mut inputs, setup)?
+                .map_or(Install::Nothing, Install::Node),
         };
         inputs.copy_beside(reader.select(&setup.inputs)?);
         Ok(Self { inputs, install })

@@ -55,7 +55,7 @@ impl Recipe<'_> {
             grants,
             below,
         ]);
-        blake3::hash(parts.to_string().as_bytes()).to_hex()[..32].to_owned()
+        name_for(&parts)
     }
 
     pub fn step(&self, request: &Request, role: Role) -> Step {
@@ -68,6 +68,11 @@ impl Recipe<'_> {
             role,
         )
     }
+}
+
+/// A folder's name that stands for `parts`.
+pub fn name_for(parts: &serde_json::Value) -> String {
+    blake3::hash(parts.to_string().as_bytes()).to_hex()[..32].to_owned()
 }
 
 /// Values reach `script` as its arguments, so no shell parses them.

@@ -12,12 +12,16 @@ use anyhow::{Context, Result};
 use tokio::sync::{Mutex, MutexGuard};
 use walkdir::WalkDir;
 
+use super::Request;
 use super::inputs::make_parents;
+use super::recipe::name_for;
 use super::shelf::{Draft, Pin, Shelf};
 use crate::sandbox::give;
 
 /// The store's name in a sandbox, and its folder in a generation.
 pub const MOUNT: &str = "pnpm-store";
+/// The scope of jobs on the box's own image whose set-up has no variables.
+const COMMON: &str = "common";
 /// Ends the name of a generation that needs none below it.
 const WHOLE: &str = "-whole";
 /// Each lower slows an overlay's lookups, so a stack this deep is folded into one generation.
@@ -32,6 +36,7 @@ pub struct Store {
 /// The right to add the next generation.
 pub struct Writer<'a> {
     store: &'a Store,
+    scope: &'a str,
     _turn: MutexGuard<'a, ()>,
 }
 
@@ -43,7 +48,7 @@ impl Store {
         if warm.is_dir() && shelf.names().is_empty() {
             let draft = shelf.draft()?;
             fs::rename(&warm, draft.path().join(MOUNT))?;
-            shelf.commit(draft, &name(0, true))?;
+            shelf.commit(draft, &name(COMMON, 0, true))?;
         }
         Ok(Self {
             shelf,
@@ -57,8 +62,9 @@ impl Store {
     }
 
     /// The generations that make up the store now, the newest first.
-    pub fn current(&self) -> Vec<Pin> {
+    pub fn current(&self, scope: &str) -> Vec<Pin> {
         let mut stack = self.shelf.all();
+        stack.retain(|pin| pin.name().starts_with(scope));
         let whole = stack.iter().rposition(|pin| pin.name().ends_with(WHOLE));
         stack.drain(..whole.unwrap_or(0));
         stack.reverse();
@@ -71,9 +77,13 @@ impl Store {
         self.writer.try_lock().is_err()
     }
 
-    pub async fn writer(&self) -> Writer<'_> {
+    pub async fn writer<'a>(&'a self, scope: &'a str) -> Writer<'a> {
         let _turn = self.writer.lock().await;
-        Writer { store: self, _turn }
+        Writer {
+            store: self,
+            scope,
+            _turn,
+        }
     }
 
     /// When the store was last used, if nothing uses it now.
@@ -101,18 +111,35 @@ impl Writer<'_> {
             let folded = tokio::task::spawn_blocking(link).await?;
             folded.context("cannot fold the pnpm store")?;
         }
-        let earlier = shelf.names();
-        let number = |name: &String| name.trim_end_matches(WHOLE).parse::<u64>().ok();
+        let mut earlier = shelf.names();
+        earlier.retain(|name| name.starts_with(self.scope));
+        let number = |name: &String| name.split('-').nth(1)?.parse::<u64>().ok();
         let next = earlier.last().and_then(number).map_or(0, |last| last + 1);
-        shelf.commit(draft, &name(next, whole || fold || below.is_empty()))?;
+        shelf.commit(
+            draft,
+            &name(self.scope, next, whole || fold || below.is_empty()),
+        )?;
 
         drop(below);
-        let _current = self.store.current();
+        let _current = self.store.current(self.scope);
         for name in earlier {
             shelf.remove(&[name])?;
         }
         Ok(())
     }
+}
+
+/// Which stack a job shares. Its image and set-up's variables decide what program the fetch really is, so a
+/// job that chooses either shares only with those that chose the same.
+pub fn scope(
+    Request {
+        spec, env, sandbox, ..
+    }: &Request,
+) -> String {
+    if spec.image.is_none() && env.setup.is_empty() {
+        return COMMON.to_owned();
+    }
+    name_for(&serde_json::json!([sandbox.image_digest(), env.setup]))
 }
 
 pub fn lowers(generations: &[Pin]) -> Vec<PathBuf> {
@@ -136,8 +163,8 @@ pub fn move_links(from: &Path, to: &Path, owner: Option<(u32, u32)>) -> Result<(
     Ok(())
 }
 
-fn name(number: u64, whole: bool) -> String {
-    format!("{number:012}{}", if whole { WHOLE } else { "" })
+fn name(scope: &str, number: u64, whole: bool) -> String {
+    format!("{scope}-{number:012}{}", if whole { WHOLE } else { "" })
 }
 
 /// Hard-links into `upper` what it lacks of `lower`. A whiteout is linked like any file, and so goes
@@ -161,13 +188,16 @@ mod tests {
     use super::*;
 
     async fn fetch(store: &Store, package: usize) {
-        let writer = store.writer().await;
+        let writer = store.writer(COMMON).await;
         let draft = store.shelf.draft().unwrap();
         let top = draft.path().join(MOUNT);
         fs::create_dir_all(top.join("files")).unwrap();
         fs::write(top.join(format!("files/{package}")), "").unwrap();
         fs::write(top.join("index.db"), package.to_string()).unwrap();
-        writer.commit(draft, store.current(), false).await.unwrap();
+        writer
+            .commit(draft, store.current(COMMON), false)
+            .await
+            .unwrap();
     }
 
     #[tokio::test]
@@ -175,14 +205,14 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path().into(), None).unwrap();
         fetch(&store, 0).await;
-        let job = store.current();
+        let job = store.current(COMMON);
         for package in 1..DEEPEST {
             fetch(&store, package).await;
         }
-        assert_eq!(store.current().len(), DEEPEST);
+        assert_eq!(store.current(COMMON).len(), DEEPEST);
 
         fetch(&store, DEEPEST).await;
-        let [whole] = &lowers(&store.current())[..] else {
+        let [whole] = &lowers(&store.current(COMMON))[..] else {
             panic!("not folded");
         };
         let index = fs::read_to_string(whole.join("index.db")).unwrap();
@@ -203,8 +233,9 @@ mod tests {
         fs::create_dir_all(folder.path().join("warm/store/v11")).unwrap();
         let store = Store::open(folder.path().into(), None).unwrap();
         fetch(&store, 1).await;
-        let lowers = lowers(&store.current());
+        let lowers = lowers(&store.current(COMMON));
         assert!(lowers[0].join("files/1").exists());
         assert!(lowers[1].join("store/v11").is_dir());
+        assert!(store.current("another").is_empty());
     }
 }

@@ -1,14 +1,17 @@
 //! The turbo cache: the one folder that a project's jobs share and may write.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Result;
-use testbed_protocol::Project;
 
+use super::Request;
+use super::node::pins;
+use super::recipe::name_for;
 use super::shelf::children;
-use crate::sandbox::{Sandbox, give, remove_tree};
+use crate::sandbox::{give, remove_tree};
 
 const MOUNT: &str = "turbo";
 
@@ -18,9 +21,21 @@ pub struct TurboCache {
 }
 
 impl TurboCache {
-    /// Shows the project's cache in `sandbox`, and says where.
-    pub fn attach(&self, project: &Project, sandbox: &Sandbox) -> Result<PathBuf> {
-        let cache = self.folder.join(project.folder());
+    /// Shows the project's cache in the job's sandbox, and says where.
+    pub fn attach(&self, request: &Request) -> Result<PathBuf> {
+        let Request {
+            project,
+            tree,
+            spec,
+            sandbox,
+            ..
+        } = request;
+        // turbo stores logs unmasked, so a secret may be among them. And its own hashes know nothing of
+        // the image or of Node's pin.
+        let grants: BTreeSet<_> = spec.secrets.iter().collect();
+        let pins = pins::FILES.map(|(file, _)| tree.get(file).map(|entry| entry.hash));
+        let scope = serde_json::json!([project, grants, sandbox.image_digest(), pins]);
+        let cache = self.folder.join(name_for(&scope));
         fs::create_dir_all(&cache)?;
         give(&cache, self.owner)?;
         sandbox.bind(MOUNT, &cache, false)?;

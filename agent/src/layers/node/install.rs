@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::{Manager, NodeProject};
-use crate::layers::build::Builder;
+use crate::layers::builder::Builder;
 use crate::layers::inputs::Inputs;
 use crate::layers::recipe::{Env, Recipe, script_step, variable};
 use crate::layers::shelf::Pin;

@@ -4,7 +4,6 @@ set -eu
 versions=$1
 shift
 browsers=$HOME/.cache/ms-playwright
-mkdir -p "$browsers"
 for browser in "${PLAYWRIGHT_BROWSERS_PATH:-/nonexistent}"/*; do
     [ ! -d "$browser" ] || ln -s "$browser" "$browsers/"
 done

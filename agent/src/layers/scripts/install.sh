@@ -17,9 +17,15 @@ fi
 if [ "$mode" = fetch ]; then
     # Nor does it run another pnpm than the one on PATH.
     export pnpm_config_pm_on_fail=ignore npm_config_manage_package_manager_versions=false
-    exec pnpm fetch --store-dir "$store" --reporter append-only \
+    set -- fetch
+    # pnpm 10 cannot fetch a folder that depends on a folder. An install that links nothing can.
+    if grep -q 'type: directory' pnpm-lock.yaml && ! grep -q '^pnpmfileChecksum' pnpm-lock.yaml; then
+        set -- install --frozen-lockfile
+    fi
+    exec pnpm "$@" --store-dir "$store" --reporter append-only \
         --config.ignore-scripts=true --config.ignore-pnpmfile=true --config.enable-modules-dir=false
 fi
-# Never a hard link, through which an edit elsewhere would reach the layer.
+# Never a hard link, through which an edit elsewhere would reach the layer. Nor a clone: the store is on
+# another mount, and pnpm 11 fails there instead of falling back.
 exec pnpm install --frozen-lockfile --prefer-offline --store-dir "$store" --reporter append-only \
-    --config.package-import-method=clone-or-copy
+    --config.package-import-method=copy

@@ -5,7 +5,8 @@ set -eu
 manager=$1 store=$2 version=$3 node=$4
 tools=$HOME/.testbed
 export npm_config_cache=/tmp/npm NODE_DISABLE_COMPILE_CACHE=1
-mkdir -p "$tools/bin"
+# Browsers and dependencies are built apart and then stacked. A folder that both made would show only one's files.
+mkdir -p "$tools/bin" "$HOME/.cache/ms-playwright"
 cd "$tools"
 
 has() { command -v "$1" >/dev/null; }
@@ -42,14 +43,14 @@ mkdir -p "$HOME/.config/pnpm"
 cat >"$HOME/.config/pnpm/rc" <<END
 store-dir=$store/store
 cache-dir=$store/cache
-package-import-method=clone-or-copy
+package-import-method=copy
 verify-deps-before-run=false
 update-notifier=false
 END
 cat >"$HOME/.config/pnpm/config.yaml" <<END
 storeDir: $store/store
 cacheDir: $store/cache
-packageImportMethod: clone-or-copy
+packageImportMethod: copy
 verifyDepsBeforeRun: false
 updateNotifier: false
 END
