@@ -49,16 +49,24 @@ impl Cgroup {
         set("pids", "pids.max", limits::PROCESSES).context("cannot limit the job's processes")
     }
 
-    /// How many processes the kernel has killed for memory, here and in the groups below.
+    /// How many processes the kernel has killed for memory in the containers below, or here if there are none.
+    /// A container that asked for a lower limit of its own says nothing about the job's.
     pub fn oom_kills(&self) -> u64 {
+        let (limit_file, kills_file) = match self.is_version_2() {
+            true => ("memory.max", "memory.events"),
+            false => ("memory.limit_in_bytes", "memory.oom_control"),
+        };
+        let limit = |group: &Path| {
+            let text = fs::read_to_string(group.join(limit_file)).unwrap_or_default();
+            text.trim().parse().unwrap_or(u64::MAX)
+        };
+        let kills = |group: &Path| oom_kills_in(&group.join(kills_file));
         let folder = self.folder("memory");
-        if self.is_version_2() {
-            return oom_kills_in(&folder.join("memory.events"));
-        }
-        subfolders(&folder)
-            .chain([folder])
-            .map(|group| oom_kills_in(&group.join("memory.oom_control")))
-            .sum()
+        let sharing = subfolders(&folder).filter(|group| limit(group) >= limit(&folder));
+        sharing
+            .map(|group| kills(&group))
+            .reduce(u64::saturating_add)
+            .unwrap_or_else(|| kills(&folder))
     }
 
     /// Removes a group whose containers are gone. Docker makes a parent group, but never removes it.
@@ -150,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn version_1_counts_each_container_apart() {
+    fn version_1_counts_the_containers_that_share_the_limit() {
         let (_root, group) = hierarchy(&[
             (
                 "memory/job/memory.oom_control",
@@ -158,12 +166,16 @@ mod tests {
             ),
             ("memory/job/a/memory.oom_control", "oom_kill 2\n"),
             ("memory/job/b/memory.oom_control", "oom_kill 1\n"),
+            ("memory/job/memory.limit_in_bytes", "8192\n"),
+            ("memory/job/a/memory.limit_in_bytes", "8192\n"),
+            ("memory/job/small/memory.limit_in_bytes", "4096\n"),
+            ("memory/job/small/memory.oom_control", "oom_kill 9\n"),
         ]);
         assert_eq!(group.oom_kills(), 3);
     }
 
     #[test]
-    fn version_2_counts_in_the_parent_and_allows_no_swap() {
+    fn version_2_counts_each_kill_once_and_allows_no_swap() {
         let (root, group) = hierarchy(&[
             ("cgroup.controllers", "memory pids"),
             ("job/memory.events", "oom 7\noom_kill 2\noom_group_kill 0\n"),

@@ -11,7 +11,7 @@ use testbed_protocol::{JobId, Outcome, SandboxId, TerminalSize};
 
 use super::files::{copy_under, give, ignore_missing, make_folder};
 use super::folder::{Folder, Manifest, Phase, Runtime};
-use super::link::Link;
+use super::link::{self, Link};
 use super::supervisor::{Command, Request};
 use super::{
     Container, Ended, HOME, Launch, Reader, SandboxSpec, Sandboxes, WORKSPACE, docker, mounts,
@@ -194,7 +194,17 @@ impl Sandbox {
                 .collect::<PathBuf>()
                 .into();
         }
-        self.link.command(Command::Start(launch)).await?;
+        if let Err(error) = self.link.command(Command::Start(launch)).await
+            && !self.started()
+        {
+            // The launch may have arrived all the same. Only a stop settles whether it ever runs.
+            link::kill(&self.folder).await?;
+            return if self.link.until(Phase::started).await.started() {
+                Ok(())
+            } else {
+                Err(error)
+            };
+        }
         match self.link.until(Phase::started).await {
             Phase::Ended {
                 started: false,

@@ -72,7 +72,14 @@ impl Sandboxes {
             self.forget(id).await
         };
         let ids = listed.or_else(|_| self.folders())?;
-        join_all(ids.iter().map(remove)).await.into_iter().collect()
+        join_all(ids.iter().map(remove))
+            .await
+            .into_iter()
+            .collect::<Result<()>>()?;
+        if whole {
+            self.0.engine.purge().await?;
+        }
+        Ok(())
     }
 
     fn folders(&self) -> Result<BTreeSet<SandboxId>> {

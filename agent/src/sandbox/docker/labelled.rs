@@ -142,7 +142,7 @@ impl Engine {
     pub async fn list(&self) -> Result<BTreeSet<SandboxId>> {
         let mut ids = BTreeSet::new();
         if let Some(docker) = self.client_if_relevant().await? {
-            let of_this_box = [(BOX_LABEL.into(), self.settings.box_id.to_string())].into();
+            let of_this_box = self.box_labels();
             for kind in KINDS {
                 let found = kind
                     .find(docker, &of_this_box)
@@ -159,10 +159,26 @@ impl Engine {
     }
 
     pub async fn remove(&self, id: &SandboxId) -> Result<()> {
+        self.remove_labelled(labels(&self.settings.box_id, id))
+            .await?;
+        Cgroup::at(&cgroup(id))
+            .remove()
+            .context("cannot remove its cgroup")
+    }
+
+    /// Removes what the box has besides sandboxes too, such as a health probe's container.
+    pub async fn purge(&self) -> Result<()> {
+        self.remove_labelled(self.box_labels()).await
+    }
+
+    fn box_labels(&self) -> Labels {
+        [(BOX_LABEL.into(), self.settings.box_id.to_string())].into()
+    }
+
+    async fn remove_labelled(&self, labels: Labels) -> Result<()> {
         let Some(docker) = self.client_if_relevant().await? else {
             return Ok(());
         };
-        let labels = labels(&self.settings.box_id, id);
         let mut tries = 1;
         loop {
             let mut removed = Ok(());
@@ -170,11 +186,7 @@ impl Engine {
                 removed = removed.and(kind.remove_all(docker, &labels).await);
             }
             match removed {
-                Ok(()) => {
-                    return Cgroup::at(&cgroup(id))
-                        .remove()
-                        .context("cannot remove its cgroup");
-                }
+                Ok(()) => return Ok(()),
                 Err(Error::DockerResponseServerError { .. }) if tries < REMOVAL_TRIES => {
                     tokio::time::sleep(FIRST_PAUSE * (1 << tries)).await
                 }
