@@ -4,8 +4,8 @@ use insta::assert_snapshot;
 use rustix::process::Signal;
 use testbed_protocol::limits::{LOG_HEAD_BYTES, LOG_TAIL_BYTES};
 
-use super::detach;
-use crate::support::{World, wait_until};
+use super::{detach, wait_for_carriers};
+use crate::support::World;
 
 #[test]
 fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
@@ -59,10 +59,7 @@ fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
     );
     assert_eq!(world.testbed(&["logs"]).output().ok(), "at the call\n");
 
-    let carried = world.home().join("carried");
-    wait_until("the snapshot to be removed", || {
-        carried.read_dir().unwrap().next().is_none()
-    });
+    wait_for_carriers(&world);
     let search = world
         .program("grep")
         .args(["-rlsa", "--devices=skip", "hush-hush"]);

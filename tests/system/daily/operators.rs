@@ -40,6 +40,8 @@ fn status_shows_who_holds_and_who_waits_as_plain_text() {
     );
     assert_eq!(status["boxes"][0]["slots"][0]["job"]["project"], "shop");
     assert_eq!(status["queue"][0]["kind"], "heavy");
+    world.testbed(&["cancel"]).output().ok();
+    super::wait_for_carriers(&world);
 }
 
 #[test]
