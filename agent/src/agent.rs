@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use testbed_protocol::api::{Register, Registered, SlotSpec, Vitals};
 use testbed_protocol::aws::Identity;
 use testbed_protocol::bucket::Bucket;
-use testbed_protocol::client::Client;
+use testbed_protocol::client::{CallError, Client};
 use testbed_protocol::{BoxId, Outcome, SlotId, limits};
 use testbed_snapshot::Store;
 use tokio::net::TcpListener;
@@ -45,6 +45,8 @@ pub struct Agent {
     pub attempts: Attempts,
     /// Set once the leftovers of an earlier agent have been looked for.
     pub recovered: SetOnce<()>,
+    /// Set as soon as a clean-up has failed: the journal hears only once the caller has been served.
+    pub soiled: SetOnce<()>,
     pub store: Arc<Store>,
     pub layers: Arc<Layers>,
     pub sandboxes: Sandboxes,
@@ -84,9 +86,7 @@ impl Agent {
         let mut face = folders.face()?;
         let listener = listen(settings.listen, face.address).await?;
         let mut address = listener.local_addr()?;
-        if face.address.replace(address) != Some(address) {
-            folders.save_face(&face)?;
-        }
+        let moved = face.address.replace(address) != Some(address);
 
         let identity = Arc::new(Identity::default());
         let (id, ami, client) = match &settings.local {
@@ -137,16 +137,26 @@ impl Agent {
             ami,
             vitals: health.vitals(),
         };
+        // While the control plane is silent, its last answer lets running jobs' callers back in.
+        let earlier = face.registered.clone().filter(|_| !moved);
         let registered = retry::forever("register", || async {
-            Ok(client.call_once(&registration).await?)
-        })
-        .await;
+            match (client.call_once(&registration).await, &earlier) {
+                (Err(CallError::Silent(_)), Some(earlier)) => Ok(earlier.clone()),
+                (answer, _) => Ok(answer?),
+            }
+        });
+        let registered = registered.await;
+        if earlier.as_ref() != Some(&registered) {
+            face.registered = Some(registered.clone());
+            folders.save_face(&face)?;
+        }
         tracing::info!(%id, %address, "registered");
         let agent = Self {
             bucket: Bucket::open(&registered.bucket, identity)?,
             door: Door::new(face.key.acceptor()?),
             attempts: Attempts::default(),
             recovered: SetOnce::new(),
+            soiled: SetOnce::new(),
             spares: Spares::new(journal.clone(), sandboxes.clone()),
             secrets: Secrets::new(registered.infisical.clone()),
             settings,
@@ -190,7 +200,7 @@ impl Agent {
 
     fn quarantine(&self) -> Option<String> {
         match self.journal.has_quarantined() {
-            Ok(any) => any.then(|| "a job could not be cleaned up".into()),
+            Ok(any) => (any || self.soiled.initialized()).then(|| "a job could not be cleaned up".into()),
             Err(error) => Some(format!("cannot read the journal: {error:#}")),
         }
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use testbed_protocol::api::Hold;
+use testbed_protocol::api::{Hold, Registered};
 use testbed_protocol::tls::BoxKey;
 
 use crate::sandbox::remove_tree;
@@ -25,6 +25,7 @@ pub struct Folders {
 pub struct Face {
     pub key: BoxKey,
     pub address: Option<SocketAddr>,
+    pub registered: Option<Registered>,
 }
 
 impl Folders {
@@ -83,7 +84,7 @@ impl Folders {
             Ok(saved) => Ok(serde_json::from_slice(&saved)?),
             Err(_) => Ok(Face {
                 key: BoxKey::generate()?,
-                address: None,
+                address: None, registered: None,
             }),
         }
     }

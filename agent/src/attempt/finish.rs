@@ -22,11 +22,13 @@ use crate::sandbox::remove_tree;
 const REPORT_PATIENCE: Duration = Duration::from_secs(3);
 /// How long the clean-up leaves the processor to a caller who is about to exit.
 const COURTESY: Duration = Duration::from_millis(50);
+/// How long a log and results stay on the box while the bucket does not take them.
+const STORE_PATIENCE: Duration = Duration::from_mins(60);
 
 pub async fn finish(agent: &Arc<Agent>, attempt: &Attempt) {
     let ending = attempt.ending.wait().await;
     let cleared = async {
-        if attempt.running.initialized() {
+        if attempt.vacated.initialized() {
             let farewell = async {
                 attempt.last_word.wait().await;
                 timeout(COURTESY, attempt.audience.served()).await
@@ -37,11 +39,14 @@ pub async fn finish(agent: &Arc<Agent>, attempt: &Attempt) {
         attempt.chores.close();
         attempt.chores.wait().await;
         let cleared = retry::briefly("clean up", || destroy(agent, attempt)).await;
+        if cleared.is_err() {
+            agent.soiled.set(()).ok();
+        }
         attempt.vacated.set(()).ok();
         cleared
     };
     let delivered = async {
-        // The report frees the slot, and a set-up or a start that was cut short may still be running.
+        // The report frees the slot, where a service, or a set-up that was cut short, may still run.
         timeout(REPORT_PATIENCE, attempt.vacated.wait()).await.ok();
         deliver(agent, attempt, ending).await;
     };
@@ -67,13 +72,14 @@ async fn deliver(agent: &Agent, attempt: &Attempt, ending: &Ending) {
     };
     // Nobody is on the clock, and whoever learns the outcome will ask for the log next.
     if let Some(verdict) = verdict.filter(|_| detached) {
-        store(agent, attempt, verdict).await;
+        retry::briefly("store the log", || store(agent, attempt, verdict)).await.ok();
     }
     let reported = report(agent, attempt, ending).await;
     // A superseded job may have another attempt, whose log must stand.
     let verdict = verdict.filter(|_| reported == Reported::Accepted);
     if let Some(verdict) = verdict {
-        store(agent, attempt, verdict).await;
+        let stored = retry::forever("store the log", || store(agent, attempt, verdict));
+        timeout(STORE_PATIENCE, stored).await.ok();
     }
     let awaited = !detached && verdict.is_some_and(|verdict| verdict.outcome != Outcome::Cancelled);
     tokio::select! {
@@ -122,14 +128,13 @@ async fn report(agent: &Agent, attempt: &Attempt, ending: &Ending) -> Reported {
     reported
 }
 
-/// Puts the log and the results in the bucket. The outcome stands even if that fails.
-async fn store(agent: &Agent, attempt: &Attempt, verdict: &Verdict) {
+/// Puts the log and the results in the bucket.
+async fn store(agent: &Agent, attempt: &Attempt, verdict: &Verdict) -> Result<()> {
     // The spool goes only after the mark is made, and the mark only with the folder.
     if attempt.stored_mark().exists() || !attempt.folder.exists() {
-        return;
+        return Ok(());
     }
     let job = &attempt.hold().job;
-    let put = || async {
         if verdict.results {
             let packed = tokio::fs::File::open(attempt.results_file()).await?;
             agent.bucket.put_results(job, packed).await?;
@@ -145,10 +150,9 @@ async fn store(agent: &Agent, attempt: &Attempt, verdict: &Verdict) {
                 stream::iter(tail.map(|tail| Ok(Output::Data(Stream::Stderr, tail)))).right_stream()
             }
         };
-        agent.bucket.put_log(job, log).await
-    };
-    retry::briefly("store the log", put).await.ok();
+    agent.bucket.put_log(job, log).await?;
     std::fs::write(attempt.stored_mark(), "").ok();
+    Ok(())
 }
 
 /// Removes all but the spool. One sandbox's failure does not spare another.

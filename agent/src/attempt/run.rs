@@ -87,7 +87,7 @@ fn refused(reason: impl Into<String>, unhealthy: bool) -> Ending {
 async fn live(agent: &Agent, attempt: &Attempt, life: impl Future<Output = Ending>) {
     let abandoned = async {
         attempt.audience.abandoned(agent.reattach()).await;
-        if !(attempt.assignment.detached && attempt.running.initialized()) {
+        if !attempt.assignment.detached || attempt.wants_start() {
             attempt.stop(agent, Outcome::Cancelled, libc::SIGTERM);
         }
         std::future::pending().await
@@ -232,7 +232,10 @@ async fn watch(agent: &Agent, attempt: &Attempt, ready: &Ready) -> Ending {
         never = pass_signals(attempt, sandbox) => never,
         never = aside => never,
     };
-    attempt.vacated.set(()).ok();
+    // A job's own containers hold the slot's memory until the clean-up.
+    if attempt.job.get().is_some_and(|job| !job.spec.postgres && !job.spec.docker) {
+        attempt.vacated.set(()).ok();
+    }
     agent.spares.renew(attempt.hold().slot, sandbox.spec());
     let mut verdict = verdict(ready, ended.outcome);
     let phases = [("before", ended.prepare), ("command", ended.command)];

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures::{Sink, SinkExt, Stream, StreamExt};
 use testbed_protocol::channel::{Hello, Role, ToBox, ToCaller};
-use testbed_protocol::{Outcome, limits, pipe};
-use tokio::sync::{broadcast, mpsc};
+use testbed_protocol::{Outcome, TerminalSize, limits, pipe};
+use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::{interval, timeout};
 use tokio_util::io::ReaderStream;
 
@@ -24,6 +24,7 @@ struct Session {
     attempt: Arc<Attempt>,
     hello: Hello,
     out: mpsc::Sender<ToCaller>,
+    size: watch::Sender<Option<TerminalSize>>,
 }
 
 /// What the owner sends that has to wait for the command.
@@ -49,6 +50,7 @@ pub async fn serve(
         attempt: attempt.clone(),
         hello,
         out,
+        size: watch::Sender::default(),
     };
     let ended = tokio::select! {
         ended = session.converse(stream) => ended,
@@ -111,6 +113,7 @@ impl Session {
             heard = self.hear(frames, to_pipe, input) => heard,
             Err(error) = self.tell(from_pipe, news) => Err(error),
             Err(error) = self.feed(inputs, stdin) => Err(error),
+            Err(error) = self.resize() => Err(error),
         }
     }
 
@@ -175,11 +178,7 @@ impl Session {
                         input.send(Input::Close).ok();
                     }
                 }
-                (ToBox::Resize(size), _) => {
-                    if let Some(sandbox) = attempt.running.get() {
-                        sandbox.resize(size).await.ok();
-                    }
-                }
+                (ToBox::Resize(size), _) => drop(self.size.send_replace(Some(size))),
                 (ToBox::Acknowledge(cursor), _) => {
                     if let Some(sandbox) = attempt.running.get() {
                         sandbox.acknowledge(cursor).await.ok();
@@ -206,6 +205,17 @@ impl Session {
         }
         sandbox.close_stdin().await.ok();
         Ok(())
+    }
+
+    async fn resize(&self) -> Result<()> {
+        let (mut sizes, sandbox) = (self.size.subscribe(), self.attempt.running.wait().await);
+        loop {
+            let size = *sizes.borrow_and_update();
+            if let Some(size) = size {
+                sandbox.resize(size).await.ok();
+            }
+            sizes.changed().await?;
+        }
     }
 
     /// Tells the attempt's story in order: preparation, output, results, the last word.

@@ -122,6 +122,8 @@ impl Boxes {
             Some(volume) if !place.data().exists() => {
                 let data = volume.join(place.id.as_str());
                 fs::create_dir_all(&data)?;
+                // The link outlives a volume that was emptied.
+                fs::remove_file(place.path.join("data")).ok();
                 std::os::unix::fs::symlink(data, place.path.join("data"))?;
             }
             Some(_) => {}

@@ -47,7 +47,7 @@ pub async fn serve(home: &Path) -> Result<()> {
         signal(SignalKind::terminate())?,
     );
     // One that is just stopping by itself must be gone first.
-    super::process::stop(&folder.daemon_lock(), rustix::process::Signal::INT).await?;
+    super::process::stop(&folder.daemon_lock(), rustix::process::Signal::TERM).await?;
     let _alone = PidFile::hold(&folder.daemon_lock())?;
     let daemon = Daemon::open(folder.clone()).await?;
 
