@@ -200,7 +200,9 @@ impl Agent {
 
     fn quarantine(&self) -> Option<String> {
         match self.journal.has_quarantined() {
-            Ok(any) => (any || self.soiled.initialized()).then(|| "a job could not be cleaned up".into()),
+            Ok(any) => {
+                (any || self.soiled.initialized()).then(|| "a job could not be cleaned up".into())
+            }
             Err(error) => Some(format!("cannot read the journal: {error:#}")),
         }
     }

@@ -84,7 +84,8 @@ impl Folders {
             Ok(saved) => Ok(serde_json::from_slice(&saved)?),
             Err(_) => Ok(Face {
                 key: BoxKey::generate()?,
-                address: None, registered: None,
+                address: None,
+                registered: None,
             }),
         }
     }

@@ -72,7 +72,9 @@ async fn deliver(agent: &Agent, attempt: &Attempt, ending: &Ending) {
     };
     // Nobody is on the clock, and whoever learns the outcome will ask for the log next.
     if let Some(verdict) = verdict.filter(|_| detached) {
-        retry::briefly("store the log", || store(agent, attempt, verdict)).await.ok();
+        retry::briefly("store the log", || store(agent, attempt, verdict))
+            .await
+            .ok();
     }
     let reported = report(agent, attempt, ending).await;
     // A superseded job may have another attempt, whose log must stand.
@@ -135,21 +137,21 @@ async fn store(agent: &Agent, attempt: &Attempt, verdict: &Verdict) -> Result<()
         return Ok(());
     }
     let job = &attempt.hold().job;
-        if verdict.results {
-            let packed = tokio::fs::File::open(attempt.results_file()).await?;
-            agent.bucket.put_results(job, packed).await?;
+    if verdict.results {
+        let packed = tokio::fs::File::open(attempt.results_file()).await?;
+        agent.bucket.put_results(job, packed).await?;
+    }
+    let log = match attempt.running.get() {
+        Some(sandbox) => stream::try_unfold(sandbox.output(0), |mut output| async {
+            let piece = output.next().await.map_err(std::io::Error::other)?;
+            Ok(piece.map(|piece| (piece, output)))
+        })
+        .left_stream(),
+        None => {
+            let tail = Some(attempt.news.setup_tail()).filter(|tail| !tail.is_empty());
+            stream::iter(tail.map(|tail| Ok(Output::Data(Stream::Stderr, tail)))).right_stream()
         }
-        let log = match attempt.running.get() {
-            Some(sandbox) => stream::try_unfold(sandbox.output(0), |mut output| async {
-                let piece = output.next().await.map_err(std::io::Error::other)?;
-                Ok(piece.map(|piece| (piece, output)))
-            })
-            .left_stream(),
-            None => {
-                let tail = Some(attempt.news.setup_tail()).filter(|tail| !tail.is_empty());
-                stream::iter(tail.map(|tail| Ok(Output::Data(Stream::Stderr, tail)))).right_stream()
-            }
-        };
+    };
     agent.bucket.put_log(job, log).await?;
     std::fs::write(attempt.stored_mark(), "").ok();
     Ok(())

@@ -60,7 +60,8 @@ impl Preparation<'_> {
             let services = services.await.map_err(Failure::Need)?;
             Ok((sandbox, services))
         };
-        let (tree, (sandbox, services), mut secrets) = tokio::try_join!(self.tree(), sandbox, secrets)?;
+        let (tree, (sandbox, services), mut secrets) =
+            tokio::try_join!(self.tree(), sandbox, secrets)?;
         // A grant's DATABASE_URL must not lead a job away from the database that it asked for.
         secrets.retain(|(name, _)| {
             !job.env.named.contains_key(name) && services.iter().all(|(taken, _)| taken != name)

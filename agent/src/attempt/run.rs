@@ -233,7 +233,11 @@ async fn watch(agent: &Agent, attempt: &Attempt, ready: &Ready) -> Ending {
         never = aside => never,
     };
     // A job's own containers hold the slot's memory until the clean-up.
-    if attempt.job.get().is_some_and(|job| !job.spec.postgres && !job.spec.docker) {
+    if attempt
+        .job
+        .get()
+        .is_some_and(|job| !job.spec.postgres && !job.spec.docker)
+    {
         attempt.vacated.set(()).ok();
     }
     agent.spares.renew(attempt.hold().slot, sandbox.spec());

@@ -71,7 +71,7 @@ fn a_crash_at_any_journal_write_costs_the_job_nothing() {
         "Starting",
         "Running",
         "Cleaning",
-        "Done",
+        "drop sandbox",
     ] {
         for side in ["before", "after"] {
             assert!(

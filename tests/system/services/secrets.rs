@@ -62,7 +62,10 @@ fn a_job_gets_the_grants_that_it_names_and_prints_none_of_them() {
         r#"echo "<$TOKEN> <$DB_PASSWORD>""#,
     );
     assert_eq!(both.output().ok(), "<***> <***>\n");
-    let named = world.shell(&["-q", "--secrets", "app", "-e", "TOKEN=mine"], "echo $TOKEN");
+    let named = world.shell(
+        &["-q", "--secrets", "app", "-e", "TOKEN=mine"],
+        "echo $TOKEN",
+    );
     assert_eq!(named.output().ok(), "mine\n");
     assert_eq!(world.sh("echo ${TOKEN-unset}").ok(), "unset\n");
     wait_until("every token to be revoked", || {

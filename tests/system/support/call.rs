@@ -23,6 +23,9 @@ pub struct Call {
 
 impl Call {
     pub fn new(mut command: Command) -> Self {
+        // A shell's background job ignores Ctrl-C, and the program would inherit that.
+        // SAFETY: the default action runs none of our code.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
         command.stdin(Stdio::null());
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let input = None;
