@@ -1,25 +1,25 @@
 //! The agent: takes a box's leases, runs their jobs, and leaves nothing behind.
 //!
-//! Start reading at [`attempt`]: it is one job's path through everything else.
+//! Start reading at `attempt`: it is one job's path through everything else.
 
 mod agent;
 mod attempt;
 mod channel;
 mod check;
 mod crash;
-pub mod disk;
+mod disk;
 mod folders;
-pub mod health;
+mod health;
 mod heartbeat;
 mod journal;
-pub mod layers;
+mod layers;
 mod metadata;
 mod pid_file;
 mod recovery;
 mod retry;
-pub mod sandbox;
-pub mod secrets;
-pub mod services;
+mod sandbox;
+mod secrets;
+mod services;
 mod settings;
 mod spares;
 

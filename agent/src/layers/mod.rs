@@ -135,7 +135,9 @@ impl Layers {
         let uses_turbo = ["turbo.json", "turbo.jsonc"]
             .iter()
             .any(|file| tree.get(file).is_some());
-        if uses_turbo && spec.setup.turbo_cache && self.sandboxes.can_bind(sandbox.spec()) {
+        // turbo stores a task's log unmasked, and the cache outlives the job.
+        let may_share = spec.setup.turbo_cache && spec.secrets.is_empty();
+        if uses_turbo && may_share && self.sandboxes.can_bind(sandbox.spec()) {
             prepared
                 .env
                 .push(variable("TURBO_CACHE_DIR", self.turbo.attach(&request)?));

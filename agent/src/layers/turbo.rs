@@ -1,6 +1,5 @@
 //! The turbo cache: the one folder that a project's jobs share and may write.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -26,15 +25,12 @@ impl TurboCache {
         let Request {
             project,
             tree,
-            spec,
             sandbox,
             ..
         } = request;
-        // turbo stores logs unmasked, so a secret may be among them. And its own hashes know nothing of
-        // the image or of Node's pin.
-        let grants: BTreeSet<_> = spec.secrets.iter().collect();
+        // turbo's own hashes know nothing of the image or of Node's pin.
         let pins = pins::FILES.map(|(file, _)| tree.get(file).map(|entry| entry.hash));
-        let scope = serde_json::json!([project, grants, sandbox.image_digest(), pins]);
+        let scope = serde_json::json!([project, sandbox.image_digest(), pins]);
         let cache = self.folder.join(name_for(&scope));
         fs::create_dir_all(&cache)?;
         give(&cache, self.owner)?;

@@ -62,6 +62,12 @@ fn a_job_gets_the_grants_that_it_names_and_prints_none_of_them() {
         r#"echo "<$TOKEN> <$DB_PASSWORD>""#,
     );
     assert_eq!(both.output().ok(), "<***> <***>\n");
+    world.repo.write("turbo.json", "{}");
+    let cached = world.shell(
+        &["-q", "--secrets", "app"],
+        "echo ${TURBO_CACHE_DIR-unshared}",
+    );
+    assert_eq!(cached.output().ok(), "unshared\n");
     let named = world.shell(
         &["-q", "--secrets", "app", "-e", "TOKEN=mine"],
         "echo $TOKEN",
