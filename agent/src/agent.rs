@@ -60,10 +60,8 @@ pub async fn run(settings: Settings) -> Result<()> {
     let folders = Folders::open(&settings.data, &settings.state)?;
     let _alone = PidFile::hold(&folders.state.join(PID_FILE))?;
     let (agent, listener) = Agent::boot(settings, folders).await?;
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // Before the disk guard runs: this pins what running jobs use.
     recovery::recover(&agent).await?;
     tokio::spawn(heartbeat::beat_forever(agent.clone()));
@@ -74,9 +72,7 @@ pub async fn run(settings: Settings) -> Result<()> {
         _ = interrupt.recv() => drop(tokio::time::timeout(FAREWELL, agent.cancel_all()).await),
     }
     // Docker would finish a request of a dead agent, and make what nobody is left to remove.
-    tokio::time::timeout(DOCKER_PATIENCE, agent.sandboxes.close())
-        .await
-        .ok();
+    tokio::time::timeout(DOCKER_PATIENCE, agent.sandboxes.close()).await.ok();
     Ok(())
 }
 
@@ -95,20 +91,13 @@ impl Agent {
                 (local.box_id.clone(), local.ami.clone(), client)
             }
             None => {
-                let endpoint = settings
-                    .endpoint
-                    .as_deref()
-                    .context("no --endpoint is set")?;
+                let endpoint = settings.endpoint.as_deref().context("no --endpoint is set")?;
                 let instance = retry::briefly("read the metadata", || {
                     metadata::instance(&settings.metadata_endpoint)
                 })
                 .await?;
                 address.set_ip(instance.address);
-                (
-                    instance.id,
-                    Some(instance.ami),
-                    Client::remote(endpoint, identity.clone())?,
-                )
+                (instance.id, Some(instance.ami), Client::remote(endpoint, identity.clone())?)
             }
         };
 
@@ -124,19 +113,10 @@ impl Agent {
         .await?;
         let store = Arc::new(Store::open(&folders.content(), sandboxes.owner())?);
         let layers = Arc::new(Layers::open(&folders.data, sandboxes.clone())?);
-        let health = health(
-            &settings,
-            &id,
-            &sandboxes,
-            vec![store.clone(), layers.clone()],
-        );
+        let health = health(&settings, &id, &sandboxes, vec![store.clone(), layers.clone()]);
 
-        let registration = Register {
-            address,
-            certificate: face.key.digest(),
-            ami,
-            vitals: health.vitals(),
-        };
+        let registration =
+            Register { address, certificate: face.key.digest(), ami, vitals: health.vitals() };
         // While the control plane is silent, its last answer lets running jobs' callers back in.
         let earlier = face.registered.clone().filter(|_| !moved);
         let registered = retry::forever("register", || async {
@@ -191,11 +171,7 @@ impl Agent {
     pub fn vitals(&self) -> Vitals {
         let vitals = self.health.vitals();
         let unhealthy = vitals.unhealthy.clone().or_else(|| self.quarantine());
-        Vitals {
-            unhealthy,
-            image_built_at: self.settings.image_built_at,
-            ..vitals
-        }
+        Vitals { unhealthy, image_built_at: self.settings.image_built_at, ..vitals }
     }
 
     fn quarantine(&self) -> Option<String> {
@@ -225,9 +201,7 @@ async fn listen(wanted: SocketAddr, earlier: Option<SocketAddr>) -> Result<TcpLi
     {
         return Ok(listener);
     }
-    TcpListener::bind(wanted)
-        .await
-        .with_context(|| format!("cannot listen on {wanted}"))
+    TcpListener::bind(wanted).await.with_context(|| format!("cannot listen on {wanted}"))
 }
 
 /// `socket` is the local control plane's: its boxes share one path for their host jobs beside it.

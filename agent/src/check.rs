@@ -22,31 +22,20 @@ pub struct Args {
     infisical_identity: Option<String>,
 }
 
-pub async fn check(
-    Args {
-        settings,
-        infisical_url,
-        infisical_identity,
-    }: Args,
-) -> Result<()> {
+pub async fn check(Args { settings, infisical_url, infisical_identity }: Args) -> Result<()> {
     std::fs::create_dir_all(&settings.state)?;
     // A name and a folder of its own, so that it cannot disturb an agent at work.
     let (id, scratch) = ("check".parse()?, tempfile::tempdir_in(&settings.data)?);
     let sandboxes = Sandboxes::open(sandbox_settings(&id, scratch.path(), None)).await?;
     let infisical = infisical_url.zip(infisical_identity);
     let secrets = Secrets::new(infisical.map(|(url, identity_id)| Infisical { url, identity_id }));
-    let results = health(&settings, &id, &sandboxes, Vec::new())
-        .check(&secrets)
-        .await;
+    let results = health(&settings, &id, &sandboxes, Vec::new()).check(&secrets).await;
     for (name, result) in &results {
         match result {
             Ok(()) => println!("ok      {name}"),
             Err(error) => println!("FAILED  {name}: {error:#}"),
         }
     }
-    ensure!(
-        results.iter().all(|(_, result)| result.is_ok()),
-        "this box is not fit for jobs"
-    );
+    ensure!(results.iter().all(|(_, result)| result.is_ok()), "this box is not fit for jobs");
     Ok(())
 }

@@ -34,10 +34,7 @@ impl Folders {
             let made = fs::create_dir_all(path).and_then(|()| path.canonicalize());
             made.with_context(|| format!("cannot make {}", path.display()))
         };
-        let folders = Self {
-            data: make(data)?,
-            state: make(state)?,
-        };
+        let folders = Self { data: make(data)?, state: make(state)? };
         make(&folders.attempts())?;
         Ok(folders)
     }
@@ -51,8 +48,7 @@ impl Folders {
     }
 
     pub fn attempt(&self, hold: &Hold) -> PathBuf {
-        self.attempts()
-            .join(format!("{}-{}-{}", hold.job, hold.slot, hold.generation.0))
+        self.attempts().join(format!("{}-{}-{}", hold.job, hold.slot, hold.generation.0))
     }
 
     pub fn content(&self) -> PathBuf {
@@ -62,10 +58,7 @@ impl Folders {
     /// Caches are written with no `fsync`, so a power cut can leave files that have the right name
     /// and the wrong content. They are trusted only within the boot that wrote them.
     pub async fn drop_caches_of_earlier_boots(&self) -> Result<()> {
-        let (boot, mark) = (
-            fs::read("/proc/sys/kernel/random/boot_id")?,
-            self.data.join("boot"),
-        );
+        let (boot, mark) = (fs::read("/proc/sys/kernel/random/boot_id")?, self.data.join("boot"));
         match fs::read(&mark) {
             Ok(earlier) if earlier == boot => return Ok(()),
             Ok(_) => {
@@ -82,11 +75,7 @@ impl Folders {
     pub fn face(&self) -> Result<Face> {
         match fs::read(self.face_file()) {
             Ok(saved) => Ok(serde_json::from_slice(&saved)?),
-            Err(_) => Ok(Face {
-                key: BoxKey::generate()?,
-                address: None,
-                registered: None,
-            }),
+            Err(_) => Ok(Face { key: BoxKey::generate()?, address: None, registered: None }),
         }
     }
 
@@ -104,7 +93,5 @@ fn write_durably(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().context("no folder")?)?;
     file.write_all(bytes)?;
     file.as_file().sync_all()?;
-    file.persist(path)
-        .map(drop)
-        .with_context(|| format!("cannot write {}", path.display()))
+    file.persist(path).map(drop).with_context(|| format!("cannot write {}", path.display()))
 }

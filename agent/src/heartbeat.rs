@@ -24,9 +24,7 @@ pub async fn beat_forever(agent: Arc<Agent>) -> std::convert::Infallible {
 
 async fn beat(agent: &Arc<Agent>) -> Result<()> {
     let attempts = agent.attempts.all();
-    let unreported = attempts
-        .iter()
-        .filter(|attempt| !attempt.reported.initialized());
+    let unreported = attempts.iter().filter(|attempt| !attempt.reported.initialized());
     let heartbeat = Heartbeat {
         vitals: agent.vitals(),
         holds: unreported.map(|attempt| attempt.hold().clone()).collect(),
@@ -41,22 +39,13 @@ async fn beat(agent: &Arc<Agent>) -> Result<()> {
     }
 }
 
-fn obey(
-    agent: &Arc<Agent>,
-    Orders {
-        assignments,
-        refused,
-    }: Orders,
-) -> Result<()> {
+fn obey(agent: &Arc<Agent>, Orders { assignments, refused }: Orders) -> Result<()> {
     for attempt in refused.iter().filter_map(|hold| agent.attempts.get(hold)) {
         attempt.stop(agent, Outcome::Cancelled, libc::SIGKILL);
     }
     agent.door.expect(assignments.clone());
     // A pulled lease never expires, so one whose reply was lost needs an attempt to end it.
-    for assignment in assignments
-        .into_iter()
-        .filter(|assignment| assignment.pulled)
-    {
+    for assignment in assignments.into_iter().filter(|assignment| assignment.pulled) {
         let cancel = assignment.cancel;
         if let Some(attempt) = agent.attempts.admit(agent, assignment)?.filter(|_| cancel) {
             attempt.stop(agent, Outcome::Cancelled, libc::SIGTERM);

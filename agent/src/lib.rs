@@ -50,17 +50,15 @@ enum Verb {
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let verb = Verb::parse_from(args);
     log_to_stderr();
-    let result = tokio::runtime::Runtime::new()
-        .map_err(Into::into)
-        .and_then(|runtime| {
-            let result = match verb {
-                Verb::Run(settings) => runtime.block_on(agent::run(settings)),
-                Verb::Check(args) => runtime.block_on(check::check(args)),
-            };
-            // The journal makes any moment a safe one to stop.
-            runtime.shutdown_background();
-            result
-        });
+    let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let result = match verb {
+            Verb::Run(settings) => runtime.block_on(agent::run(settings)),
+            Verb::Check(args) => runtime.block_on(check::check(args)),
+        };
+        // The journal makes any moment a safe one to stop.
+        runtime.shutdown_background();
+        result
+    });
     result.map_or_else(
         |error| {
             eprintln!("error: {error:#}");
@@ -80,8 +78,6 @@ pub async fn purge(id: &BoxId, data: &Path, socket: &Path) -> Result<()> {
 /// At the level in `TESTBED_LOG`, or `info`.
 pub fn log_to_stderr() {
     let filter = EnvFilter::try_from_env("TESTBED_LOG").unwrap_or_else(|_| EnvFilter::new("info"));
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr);
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
     log.with_ansi(false).log_internal_errors(false).init();
 }

@@ -15,17 +15,11 @@ pub struct Instance {
 pub async fn instance(endpoint: &str) -> anyhow::Result<Instance> {
     let http = http_client().no_proxy().build()?;
     let login = http.put(format!("{endpoint}/latest/api/token"));
-    let login = login
-        .header("x-aws-ec2-metadata-token-ttl-seconds", "60")
-        .send()
-        .await?;
+    let login = login.header("x-aws-ec2-metadata-token-ttl-seconds", "60").send().await?;
     let token = login.error_for_status()?.text().await?;
     let read = async |name: &str| {
         let request = http.get(format!("{endpoint}/latest/meta-data/{name}"));
-        let response = request
-            .header("x-aws-ec2-metadata-token", &token)
-            .send()
-            .await?;
+        let response = request.header("x-aws-ec2-metadata-token", &token).send().await?;
         response.error_for_status()?.text().await
     };
     // A box in a private subnet has no public address, and is reached over a VPN.

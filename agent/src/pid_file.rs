@@ -25,8 +25,6 @@ impl PidFile {
 
     /// The process that holds it. The holder itself must not ask: closing the file would unlock it.
     pub fn holder(path: &Path) -> Option<Pid> {
-        fcntl_getlk(File::open(path).ok()?, &Flock::from(FlockType::WriteLock))
-            .ok()??
-            .pid
+        fcntl_getlk(File::open(path).ok()?, &Flock::from(FlockType::WriteLock)).ok()??.pid
     }
 }

@@ -17,20 +17,14 @@ use crate::sandbox::remove_tree;
 /// New jobs wait for the sweep that follows.
 pub async fn recover(agent: &Arc<Agent>) -> Result<()> {
     let (rows, old_spares) = (agent.journal.unfinished()?, agent.journal.spares()?);
-    let owed: Vec<_> = rows
-        .iter()
-        .map(|row| agent.folders.attempt(&row.assignment.hold))
-        .collect();
+    let owed: Vec<_> = rows.iter().map(|row| agent.folders.attempt(&row.assignment.hold)).collect();
     for entry in fs::read_dir(agent.folders.attempts())? {
         let folder = entry?.path();
         if !owed.contains(&folder) {
             remove_tree(&folder).await?;
         }
     }
-    for row in rows
-        .into_iter()
-        .filter(|row| row.state != State::Quarantined)
-    {
+    for row in rows.into_iter().filter(|row| row.state != State::Quarantined) {
         agent.attempts.resume(agent, row).await;
     }
     let agent = agent.clone();
@@ -57,11 +51,6 @@ async fn sweep(agent: &Agent, old_spares: &[SandboxId]) -> Result<()> {
     let mut leftovers = agent.sandboxes.list().await?;
     let recorded = agent.journal.all_sandboxes()?;
     leftovers.retain(|id| !recorded.contains(id));
-    let removed = join_all(
-        leftovers
-            .iter()
-            .chain(old_spares)
-            .map(|id| agent.spares.remove(id)),
-    );
+    let removed = join_all(leftovers.iter().chain(old_spares).map(|id| agent.spares.remove(id)));
     removed.await.into_iter().collect()
 }

@@ -34,7 +34,5 @@ where
         tokio::time::sleep(pause).await;
         pause = LONGEST_PAUSE.min(2 * pause);
     }
-    action()
-        .await
-        .inspect_err(|error| tracing::error!("cannot {what}: {error:#}"))
+    action().await.inspect_err(|error| tracing::error!("cannot {what}: {error:#}"))
 }

@@ -15,11 +15,7 @@ pub struct Settings {
     pub endpoint: Option<String>,
 
     /// Where the box learns its id, address and AMI
-    #[arg(
-        long,
-        env = "TESTBED_METADATA_ENDPOINT",
-        default_value = "http://169.254.169.254"
-    )]
+    #[arg(long, env = "TESTBED_METADATA_ENDPOINT", default_value = "http://169.254.169.254")]
     pub metadata_endpoint: String,
 
     /// The address and port that callers connect to; port 0 is any free one
@@ -60,9 +56,8 @@ pub struct Settings {
 
 impl Settings {
     pub fn blocked(&self) -> Vec<Ipv4Addr> {
-        let metadata = reqwest::Url::parse(&self.metadata_endpoint)
-            .ok()
-            .filter(|_| self.local.is_none());
+        let metadata =
+            reqwest::Url::parse(&self.metadata_endpoint).ok().filter(|_| self.local.is_none());
         let metadata = metadata.and_then(|url| url.host_str()?.parse::<Ipv4Addr>().ok());
         // A container's loopback is its own.
         let metadata = metadata.filter(|address| !address.is_loopback());
@@ -71,14 +66,8 @@ impl Settings {
 
     pub fn disk_scope(&self) -> Scope {
         match self.local.as_ref().and_then(|local| local.budget) {
-            Some(bytes) => Scope::Budget {
-                folder: self.data.clone(),
-                bytes,
-            },
-            None => Scope::Volumes {
-                data: self.data.clone(),
-                system: self.state.clone(),
-            },
+            Some(bytes) => Scope::Budget { folder: self.data.clone(), bytes },
+            None => Scope::Volumes { data: self.data.clone(), system: self.state.clone() },
         }
     }
 }

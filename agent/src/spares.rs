@@ -47,11 +47,7 @@ struct Spare {
 
 impl Spares {
     pub fn new(journal: Arc<Journal>, sandboxes: Sandboxes) -> Self {
-        Self {
-            journal,
-            sandboxes,
-            slots: Arc::default(),
-        }
+        Self { journal, sandboxes, slots: Arc::default() }
     }
 
     /// Starts to make the spares that `slot` lacks.
@@ -66,12 +62,7 @@ impl Spares {
             let (sandboxes, new_id, new_spec) = (self.sandboxes.clone(), id.clone(), spec.clone());
             let making = tokio::spawn(async move { sandboxes.create(&new_id, &new_spec).await });
             let made = making.map(|made| made.ok()?.ok()).boxed().shared();
-            stock.spares.push_back(Spare {
-                id,
-                ordered: Instant::now(),
-                spec: spec.clone(),
-                made,
-            });
+            stock.spares.push_back(Spare { id, ordered: Instant::now(), spec: spec.clone(), made });
         }
     }
 
@@ -81,11 +72,7 @@ impl Spares {
         let first = || self.slots().get(&hold.slot)?.spares.front().cloned();
         while let Some(spare) = first() {
             let late = spare.made.clone().now_or_never().is_none();
-            let sandbox = if spare.spec == *spec {
-                spare.made.clone().await
-            } else {
-                None
-            };
+            let sandbox = if spare.spec == *spec { spare.made.clone().await } else { None };
             // Nothing is awaited from here on, so the spare is always either the slot's or the attempt's.
             if self.journal.take_sandbox(&spare.id, hold)? != Answer::Applied {
                 break;
@@ -135,10 +122,7 @@ mod tests {
     #[test]
     fn the_stock_grows_while_jobs_wait_for_it_and_shrinks_after_a_pause() {
         let soon = Duration::from_secs(1);
-        assert_eq!(
-            [0, 1, 2].map(|extra| extra_after(extra, true, soon)),
-            [1, 2, 2]
-        );
+        assert_eq!([0, 1, 2].map(|extra| extra_after(extra, true, soon)), [1, 2, 2]);
         assert_eq!([soon, CALM].map(|age| extra_after(2, false, age)), [2, 0]);
     }
 }

@@ -7,9 +7,8 @@ use testbed_protocol::Kind;
 const HEAVY_PHRASES: [&str; 4] = ["build", "e2e", "playwright", "encore test"];
 
 /// Programs that run the program named after them.
-const WRAPPERS: [&str; 10] = [
-    "command", "env", "exec", "gh", "nice", "nohup", "npx", "sudo", "time", "timeout",
-];
+const WRAPPERS: [&str; 10] =
+    ["command", "env", "exec", "gh", "nice", "nohup", "npx", "sudo", "time", "timeout"];
 
 const SHELLS: [&str; 4] = ["bash", "dash", "sh", "zsh"];
 
@@ -33,15 +32,11 @@ pub fn kind(argv: &[String], heavy: &[String], light: &[String]) -> Kind {
 
 /// Whether the command's program is testbed, under either of its names.
 pub fn is_testbed(argv: &[String]) -> bool {
-    matches!(
-        program(argv.iter().map(String::as_str)),
-        Some("testbed" | "ci-box")
-    )
+    matches!(program(argv.iter().map(String::as_str)), Some("testbed" | "ci-box"))
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| !c.is_alphanumeric() && c != '_')
-        .filter(|word| !word.is_empty())
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
 }
 
 /// `act` is an ordinary word and the name of a React helper, so it counts only as a program.

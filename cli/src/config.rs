@@ -239,36 +239,18 @@ kind = "heavy"
     fn an_error_names_its_line_and_key() {
         for (text, start) in [
             ("\nimgae = 'a'", "line 2, in `imgae`: unknown key `imgae`"),
-            (
-                "[setup]\n\nrn = 'a'",
-                "line 3, in `setup`: unknown key `rn`",
-            ),
-            (
-                "include = [\n'a',\n3]",
-                "line 3, in `include`: invalid type",
-            ),
+            ("[setup]\n\nrn = 'a'", "line 3, in `setup`: unknown key `rn`"),
+            ("include = [\n'a',\n3]", "line 3, in `include`: invalid type"),
             ("image = acme", "line 1, in `image`: string values must be"),
             ("env = ['A=secret']", "line 1, in `env`: expected the name"),
             ("[presets.a]", "line 1, in `presets.a`: missing key `run`"),
-            (
-                "presets.a.run = ' '",
-                "line 1, in `presets.a.run`: expected",
-            ),
-            (
-                "setup.timeout = '30'",
-                "line 1, in `setup.timeout`: expected",
-            ),
-            (
-                "setup.timeout = '2d'",
-                "line 1, in `setup.timeout`: the limit",
-            ),
+            ("presets.a.run = ' '", "line 1, in `presets.a.run`: expected"),
+            ("setup.timeout = '30'", "line 1, in `setup.timeout`: expected"),
+            ("setup.timeout = '2d'", "line 1, in `setup.timeout`: the limit"),
             ("image = 'a'\nimage = 'b'", "line 2, in `image`: duplicate"),
         ] {
             let message = Config::parse(text).unwrap_err().message;
-            assert!(
-                message.starts_with(&format!("{FILE}, {start}")),
-                "{message}"
-            );
+            assert!(message.starts_with(&format!("{FILE}, {start}")), "{message}");
             assert!(!message.contains("secret'"), "{message}");
         }
     }

@@ -49,11 +49,12 @@ impl Context {
             let mut folder = fs::DirBuilder::new();
             let made = folder.recursive(true).mode(0o700).create(&self.home);
             // Should it lie inside a worktree, it must not become part of the snapshots.
-            made.and_then(|()| fs::write(self.home.join(".gitignore"), "*\n"))
-                .with_context(|| {
+            made.and_then(|()| fs::write(self.home.join(".gitignore"), "*\n")).with_context(
+                || {
                     let message = format!("cannot create {}", self.home.display());
                     Problem::new(message, "set TESTBED_HOME to a folder that you can write")
-                })?;
+                },
+            )?;
         }
         Ok(&self.home)
     }
@@ -89,10 +90,8 @@ impl Checkout {
     }
 
     pub fn scan(&self, home: &Path) -> Result<Snapshot> {
-        let options = ScanOptions {
-            include: self.config.include.clone(),
-            history: self.config.history,
-        };
+        let options =
+            ScanOptions { include: self.config.include.clone(), history: self.config.history };
         self.worktree.scan(home, &options)
     }
 }

@@ -49,12 +49,7 @@ impl Fleet {
             )
             .into());
         }
-        Ok(Self {
-            client,
-            identity,
-            target: target.clone(),
-            silent_since: Cell::new(None),
-        })
+        Ok(Self { client, identity, target: target.clone(), silent_since: Cell::new(None) })
     }
 
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply> {

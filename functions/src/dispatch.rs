@@ -23,8 +23,7 @@ impl Control {
         let work = async {
             let waiters = self.table.list::<Waiter>().await?;
             if !waiters.is_empty() {
-                self.dispatch(self.fleet_with(async { Ok(waiters) }).await?)
-                    .await?;
+                self.dispatch(self.fleet_with(async { Ok(waiters) }).await?).await?;
             }
             anyhow::Ok(())
         };
@@ -65,10 +64,7 @@ impl Control {
 
     /// `false` if `fleet` turned out to be stale.
     async fn fill(&self, fleet: &mut Fleet<'_>, kind: Kind) -> Result<bool> {
-        let free = fleet
-            .slots(kind)
-            .filter(|slot| slot.holder.is_none())
-            .count();
+        let free = fleet.slots(kind).filter(|slot| slot.holder.is_none()).count();
         if free == 0 {
             return Ok(true);
         }

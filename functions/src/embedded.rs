@@ -48,12 +48,9 @@ impl Engine {
             let template: serde_yaml_ng::Value = serde_yaml_ng::from_str(TEMPLATE)?;
             let property = |name: &str| &template["Resources"]["Table"]["Properties"][name];
             let mut table = json!({ "TableName": NAME });
-            for name in [
-                "BillingMode",
-                "AttributeDefinitions",
-                "KeySchema",
-                "GlobalSecondaryIndexes",
-            ] {
+            for name in
+                ["BillingMode", "AttributeDefinitions", "KeySchema", "GlobalSecondaryIndexes"]
+            {
                 table[name] = serde_json::to_value(property(name))?;
             }
             database.create_table(serde_json::from_value(table)?)?;
@@ -70,10 +67,7 @@ impl Engine {
 
     /// Deletes the items that have expired, which DynamoDB does by itself.
     pub fn sweep(&self) -> Result<()> {
-        self.0
-            .sweep_ttl()
-            .map(drop)
-            .context("cannot sweep the table")
+        self.0.sweep_ttl().map(drop).context("cannot sweep the table")
     }
 
     pub(crate) fn answer(&self, operation: &str, body: &[u8]) -> HttpResponse {

@@ -44,10 +44,7 @@ impl Control {
         {
             return Ok(None);
         }
-        let stage = Stage::Away {
-            url: None,
-            deadline,
-        };
+        let stage = Stage::Away { url: None, deadline };
         let away = Job {
             stage,
             started_at: Some(fleet.now),
@@ -55,17 +52,9 @@ impl Control {
             ..(*job).clone()
         };
         let errand = Errand { job: id.clone() };
-        let writes = [
-            job.replace(&away),
-            Write::remove::<Waiter>(job.key()),
-            Write::overwrite(&errand),
-        ];
-        Ok(self
-            .table
-            .commit(&writes)
-            .await?
-            .applied()
-            .then_some(away.grants))
+        let writes =
+            [job.replace(&away), Write::remove::<Waiter>(job.key()), Write::overwrite(&errand)];
+        Ok(self.table.commit(&writes).await?.applied().then_some(away.grants))
     }
 
     /// Sets the deadline of a job that is away, and its `url` if given. `false` if it is not away.
@@ -82,18 +71,8 @@ impl Control {
             let Stage::Away { url: known, .. } = &job.stage else {
                 return Ok(false);
             };
-            let stage = Stage::Away {
-                url: url.clone().or(known.clone()),
-                deadline,
-            };
-            if self
-                .table
-                .commit(&[job.replace(&Job {
-                    stage,
-                    ..(*job).clone()
-                })])
-                .await?
-                .applied()
+            let stage = Stage::Away { url: url.clone().or(known.clone()), deadline };
+            if self.table.commit(&[job.replace(&Job { stage, ..(*job).clone() })]).await?.applied()
             {
                 return Ok(true);
             }
@@ -109,10 +88,7 @@ impl Control {
             let Stage::Away { .. } = job.stage else {
                 return Ok(false);
             };
-            if self
-                .end_unleased(&job, Write::remove::<Errand>(job.key()), outcome.clone())
-                .await?
-            {
+            if self.end_unleased(&job, Write::remove::<Errand>(job.key()), outcome.clone()).await? {
                 return Ok(true);
             }
         }
@@ -124,13 +100,10 @@ impl Control {
             if let Stage::Away { url, deadline } = &job.stage
                 && *deadline <= self.now()
             {
-                let hint = format!(
-                    "see {}",
-                    url.as_deref().unwrap_or("the repository's Actions tab")
-                );
+                let hint =
+                    format!("see {}", url.as_deref().unwrap_or("the repository's Actions tab"));
                 let problem = Problem::new("the fallback workflow never reported", hint);
-                self.end_unleased(&job, errand.delete(), Outcome::Lost { problem })
-                    .await?;
+                self.end_unleased(&job, errand.delete(), Outcome::Lost { problem }).await?;
             }
         }
         Ok(())

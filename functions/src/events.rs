@@ -70,12 +70,8 @@ impl Control {
     }
 
     pub(crate) async fn box_changed(&self, id: &BoxId, change: Change, reason: &str) {
-        self.publish(Event::BoxChanged {
-            box_id: id.clone(),
-            change,
-            reason: reason.to_owned(),
-        })
-        .await;
+        self.publish(Event::BoxChanged { box_id: id.clone(), change, reason: reason.to_owned() })
+            .await;
     }
 
     pub(crate) async fn wake_scaler(&self, reason: String) {

@@ -37,25 +37,14 @@ impl Control {
         let now = self.now();
         let (boxes, beats, waiters) =
             tokio::try_join!(self.table.list(), self.table.list::<Beat>(), waiters)?;
-        let beats = beats
-            .into_iter()
-            .map(|beat| (beat.id.clone(), beat.into_inner()))
-            .collect();
-        Ok(Fleet {
-            policy: &self.policy,
-            now,
-            boxes,
-            beats,
-            waiters,
-        })
+        let beats = beats.into_iter().map(|beat| (beat.id.clone(), beat.into_inner())).collect();
+        Ok(Fleet { policy: &self.policy, now, boxes, beats, waiters })
     }
 }
 
 impl Fleet<'_> {
     pub fn seen_at(&self, host: &BoxRecord) -> Timestamp {
-        self.beats
-            .get(&host.id)
-            .map_or(host.registered_at, |beat| beat.at)
+        self.beats.get(&host.id).map_or(host.registered_at, |beat| beat.at)
     }
 
     pub fn silence(&self, host: &BoxRecord) -> Duration {
@@ -77,17 +66,13 @@ impl Fleet<'_> {
     /// The slots of `kind` on usable boxes, free or not.
     pub fn slots(&self, kind: Kind) -> impl Iterator<Item = &Slot> {
         let usable = self.boxes.iter().filter(|host| self.usable(host));
-        usable
-            .flat_map(|host| &host.slots)
-            .filter(move |slot| slot.kind == kind)
+        usable.flat_map(|host| &host.slots).filter(move |slot| slot.kind == kind)
     }
 
     /// The jobs that wait for a slot of `kind`, less those whose callers have fallen silent.
     pub fn waiting(&self, kind: Kind) -> impl Iterator<Item = &Stored<Waiter>> {
         let heard = |waiter: &Waiter| age(waiter.seen, self.now) < self.policy.waiter_silent_after;
-        self.waiters
-            .iter()
-            .filter(move |waiter| waiter.kind == kind && heard(waiter))
+        self.waiters.iter().filter(move |waiter| waiter.kind == kind && heard(waiter))
     }
 
     /// The index of the best box with a free slot for `waiter`: one that holds its layer, then its
@@ -95,17 +80,11 @@ impl Fleet<'_> {
     pub fn place(&self, waiter: &Waiter) -> Option<usize> {
         let open = |host: &BoxRecord| self.usable(host) && host.free_slot(waiter.kind).is_some();
         let merit = |host: &BoxRecord| {
-            let listed = self
-                .beats
-                .get(&host.id)
-                .into_iter()
-                .flat_map(|beat| &beat.layers);
+            let listed = self.beats.get(&host.id).into_iter().flat_map(|beat| &beat.layers);
             let mut layers = listed.chain(host.slots.iter().flat_map(|slot| &slot.layer));
             (
                 layers.any(|layer| Some(*layer) == waiter.layer),
-                host.served
-                    .iter()
-                    .any(|served| served.project == waiter.project),
+                host.served.iter().any(|served| served.project == waiter.project),
                 host.group == Group::Light,
                 host.holders().count(),
                 Reverse(host.registered_at),

@@ -49,23 +49,14 @@ impl From<Pattern> for String {
 
 impl Secrets {
     pub(crate) fn infisical(&self) -> Infisical {
-        Infisical {
-            url: self.url.clone(),
-            identity_id: self.identity_id.clone(),
-        }
+        Infisical { url: self.url.clone(), identity_id: self.identity_id.clone() }
     }
 
     fn grant(&self, name: &str, project: &str, caller: &str) -> Result<Grant, Problem> {
         let any = |patterns: &[Pattern], text: &str| {
-            patterns
-                .iter()
-                .any(|pattern| pattern.0.compile_matcher().is_match(text))
+            patterns.iter().any(|pattern| pattern.0.compile_matcher().is_match(text))
         };
-        let mut named = self
-            .grants
-            .iter()
-            .filter(|rule| rule.name == name)
-            .peekable();
+        let mut named = self.grants.iter().filter(|rule| rule.name == name).peekable();
         let message = match named.peek() {
             None => format!("this fleet has no grant named {name:?}"),
             Some(_) => {

@@ -54,9 +54,7 @@ impl Control {
                 return Ok(None);
             };
             let now = self.now();
-            let next = job
-                .released(why, &self.policy, now)
-                .filter(|_| job.holds(box_id, hold));
+            let next = job.released(why, &self.policy, now).filter(|_| job.holds(box_id, hold));
             let (Some((next_job, waiter)), Some(host)) = (next, host) else {
                 return Ok(Some((job.into_inner(), false)));
             };
@@ -69,9 +67,9 @@ impl Control {
                 Release::Reported(Ending::Verdict(verdict)) => {
                     slot.layer = verdict.layer.as_deref().map(Mark::of).or(slot.layer);
                 }
-                Release::Reported(Ending::Refused {
-                    unhealthy: true, ..
-                }) => next_host.sick_at = Some(now),
+                Release::Reported(Ending::Refused { unhealthy: true, .. }) => {
+                    next_host.sick_at = Some(now)
+                }
                 _ => {}
             }
             let mut writes = vec![job.replace(&next_job), host.replace(&next_host)];
@@ -98,14 +96,8 @@ impl Control {
         leave: Write,
         outcome: Outcome,
     ) -> Result<bool> {
-        let ended = (**job)
-            .clone()
-            .ended(outcome.into(), &self.policy, self.now());
-        let applied = self
-            .table
-            .commit(&[job.replace(&ended), leave])
-            .await?
-            .applied();
+        let ended = (**job).clone().ended(outcome.into(), &self.policy, self.now());
+        let applied = self.table.commit(&[job.replace(&ended), leave]).await?.applied();
         if applied {
             self.announce(&ended).await;
         }
@@ -122,17 +114,8 @@ impl Control {
             return Ok(None);
         };
         let (fill, next_host) = host.succeed(next_host);
-        let writes = [
-            job.replace(&next_job),
-            fill,
-            Write::remove::<Waiter>(job.key()),
-        ];
-        Ok(self
-            .table
-            .commit(&writes)
-            .await?
-            .applied()
-            .then_some(next_host))
+        let writes = [job.replace(&next_job), fill, Write::remove::<Waiter>(job.key())];
+        Ok(self.table.commit(&writes).await?.applied().then_some(next_host))
     }
 
     pub(crate) async fn announce(&self, job: &Job) {

@@ -87,11 +87,7 @@ impl Policy {
             Kind::Heavy => self.heavy_mib,
             Kind::Light => self.light_mib,
         };
-        SlotSpec {
-            slot,
-            kind,
-            memory: mib * limits::MIB,
-        }
+        SlotSpec { slot, kind, memory: mib * limits::MIB }
     }
 }
 

@@ -48,20 +48,10 @@ impl Fleet<'_> {
         let mut line = Vec::new();
         for waiter in waiters {
             let running = running.get(&waiter.worktree).copied().unwrap_or_default();
-            let served_at = served_at
-                .get(&waiter.worktree)
-                .copied()
-                .unwrap_or(waiter.since);
+            let served_at = served_at.get(&waiter.worktree).copied().unwrap_or(waiter.since);
             let first = (running, served_at.max(waiter.since));
             let (behind, wanting_since) = worktrees.entry(waiter.worktree).or_insert(first);
-            line.push((
-                *wanting_since,
-                Turn {
-                    waiter,
-                    behind: *behind,
-                    running,
-                },
-            ));
+            line.push((*wanting_since, Turn { waiter, behind: *behind, running }));
             *behind += 1;
         }
         line.sort_by_key(|(wanting_since, turn)| (turn.behind, *wanting_since));
@@ -72,9 +62,7 @@ impl Fleet<'_> {
     pub fn starved_since(&self, kind: Kind) -> Option<Timestamp> {
         let first = self.waiting(kind).map(|waiter| waiter.since).min()?;
         // A box that came up while they waited does not start the clock again.
-        let due = self
-            .slots(kind)
-            .map(|slot| slot.busy_since.min(first) + self.policy.busy_for);
+        let due = self.slots(kind).map(|slot| slot.busy_since.min(first) + self.policy.busy_for);
         Some(due.max().unwrap_or(first)).filter(|due| *due <= self.now)
     }
 
@@ -86,20 +74,13 @@ impl Fleet<'_> {
     /// What to tell the caller of a waiting job.
     pub fn place_in_line(&self, job: &JobId, kind: Kind, outlook: Outlook) -> Place {
         let line = self.line(kind);
-        let index = line
-            .iter()
-            .position(|turn| turn.waiter.job == *job)
-            .unwrap_or(line.len());
+        let index = line.iter().position(|turn| turn.waiter.job == *job).unwrap_or(line.len());
         // It goes next if one of its own worktree's jobs is the first to end.
         let contends = |turn: &Turn| {
             turn.running > 0 && turn.behind == turn.running && turn.behind == line[0].behind
         };
         let position = index as u32 + 1;
-        let mut distance = if line.get(index).is_some_and(contends) {
-            1
-        } else {
-            position
-        };
+        let mut distance = if line.get(index).is_some_and(contends) { 1 } else { position };
         let slots = self.slots(kind).count();
         if slots == 0 {
             // No slot can be freed, and a boot takes much longer than a poll.

@@ -31,27 +31,17 @@ pub struct Identity {
 
 impl Identity {
     pub async fn region(&self) -> Option<String> {
-        self.config
-            .get_or_init(config)
-            .await
-            .region()
-            .map(ToString::to_string)
+        self.config.get_or_init(config).await.region().map(ToString::to_string)
     }
 
     pub async fn credentials(&self) -> anyhow::Result<Credentials> {
         let mut held = self.credentials.lock().await;
         let soon = SystemTime::now() + RENEW_EARLY;
-        if let Some(fresh) = held
-            .as_ref()
-            .filter(|held| held.expiry().is_none_or(|at| at > soon))
-        {
+        if let Some(fresh) = held.as_ref().filter(|held| held.expiry().is_none_or(|at| at > soon)) {
             return Ok(fresh.clone());
         }
         let chain = self.config.get_or_init(config).await.credentials_provider();
-        let found = chain
-            .context("no credential chain")?
-            .provide_credentials()
-            .await;
+        let found = chain.context("no credential chain")?.provide_credentials().await;
         let found = found.context(Problem::new(
             "cannot get AWS credentials",
             "run `aws sso login`, or set AWS_PROFILE to a profile with the callers' policy",

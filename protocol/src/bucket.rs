@@ -32,9 +32,7 @@ impl Bucket {
             let store = object_store::local::LocalFileSystem::new_with_prefix(folder)?;
             return Ok(Self(Arc::new(store)));
         }
-        let Some((name, region)) = location
-            .strip_prefix("s3://")
-            .and_then(|s3| s3.split_once('/'))
+        let Some((name, region)) = location.strip_prefix("s3://").and_then(|s3| s3.split_once('/'))
         else {
             bail!("{location:?} names no bucket");
         };
@@ -55,19 +53,13 @@ impl Bucket {
         let mut codec = Codec::<ToCaller>::default();
         let frames = output.map(|piece| {
             let mut frame = BytesMut::new();
-            codec
-                .encode(ToCaller::Output(piece?), &mut frame)
-                .map(|()| frame)
+            codec.encode(ToCaller::Output(piece?), &mut frame).map(|()| frame)
         });
-        self.put(log(job), StreamReader::new(frames))
-            .await
-            .context("cannot store the log")
+        self.put(log(job), StreamReader::new(frames)).await.context("cannot store the log")
     }
 
     pub async fn put_results(&self, job: &JobId, packed: impl AsyncRead) -> anyhow::Result<()> {
-        self.put(results(job), packed)
-            .await
-            .context("cannot store the results")
+        self.put(results(job), packed).await.context("cannot store the results")
     }
 
     /// `None` if the box has not stored it, or it has expired.
@@ -127,10 +119,8 @@ impl CredentialProvider for Chain {
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
         let found = self.0.credentials().await;
-        let found = found.map_err(|error| object_store::Error::Generic {
-            store: "S3",
-            source: error.into(),
-        })?;
+        let found = found
+            .map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })?;
         Ok(Arc::new(AwsCredential {
             key_id: found.access_key_id().to_owned(),
             secret_key: found.secret_access_key().to_owned(),

@@ -171,10 +171,7 @@ pub struct Codec<In> {
 
 impl<In> Default for Codec<In> {
     fn default() -> Self {
-        Self {
-            limit: limits::FRAME_BYTES,
-            reads: PhantomData,
-        }
+        Self { limit: limits::FRAME_BYTES, reads: PhantomData }
     }
 }
 
@@ -184,9 +181,7 @@ fn invalid(message: String) -> io::Error {
 
 fn check_length(length: usize, limit: usize) -> io::Result<()> {
     if length > limit {
-        return Err(invalid(format!(
-            "a frame of {length} bytes is over the limit of {limit}"
-        )));
+        return Err(invalid(format!("a frame of {length} bytes is over the limit of {limit}")));
     }
     Ok(())
 }
@@ -212,9 +207,7 @@ impl<In: Frame> Decoder for Codec<In> {
             JSON => serde_json::from_slice(&data).ok(),
             _ => In::from_raw(tag, data),
         };
-        frame
-            .map(Some)
-            .ok_or_else(|| invalid(format!("a frame with tag {tag} is not understood")))
+        frame.map(Some).ok_or_else(|| invalid(format!("a frame with tag {tag} is not understood")))
     }
 }
 

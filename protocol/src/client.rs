@@ -46,13 +46,8 @@ pub struct Client {
 /// How the control plane learns who calls.
 #[derive(Clone, Debug)]
 enum Proof {
-    Signature {
-        identity: Arc<Identity>,
-        region: Option<String>,
-    },
-    Socket {
-        as_box: Option<BoxId>,
-    },
+    Signature { identity: Arc<Identity>, region: Option<String> },
+    Socket { as_box: Option<BoxId> },
 }
 
 impl Client {
@@ -68,36 +63,22 @@ impl Client {
         if !(url.scheme() == "https" || url.scheme() == "http" && loopback) {
             return Err(bad("is not https".into()).into());
         }
-        let region = host
-            .split_once(".execute-api.")
-            .and_then(|(_, rest)| rest.split('.').next());
+        let region = host.split_once(".execute-api.").and_then(|(_, rest)| rest.split('.').next());
         let base = url.as_str().trim_end_matches('/').to_owned();
         Ok(Self {
             http: http_client().build()?,
             endpoint: base.clone(),
             base,
-            proof: Proof::Signature {
-                identity,
-                region: region.map(str::to_owned),
-            },
+            proof: Proof::Signature { identity, region: region.map(str::to_owned) },
         })
     }
 
     /// A client of the local control plane: its user, or one of its boxes.
     pub fn local(socket: &Path, as_box: Option<BoxId>) -> anyhow::Result<Self> {
         // With no roots to load, the client is ready at once.
-        let http = http_client()
-            .unix_socket(socket)
-            .tls_certs_only([])
-            .no_proxy()
-            .build()?;
+        let http = http_client().unix_socket(socket).tls_certs_only([]).no_proxy().build()?;
         let endpoint = format!("unix:{}", socket.display());
-        Ok(Self {
-            http,
-            base: "http://local".into(),
-            endpoint,
-            proof: Proof::Socket { as_box },
-        })
+        Ok(Self { http, base: "http://local".into(), endpoint, proof: Proof::Socket { as_box } })
     }
 
     pub fn endpoint(&self) -> &str {
@@ -164,9 +145,7 @@ impl Client {
                 identity.sign(&mut request, "execute-api", &region).await?;
             }
             Proof::Socket { as_box: Some(id) } => {
-                request
-                    .headers_mut()
-                    .insert(LOCAL_BOX_HEADER, id.as_str().parse()?);
+                request.headers_mut().insert(LOCAL_BOX_HEADER, id.as_str().parse()?);
             }
             Proof::Socket { as_box: None } => {}
         }
@@ -213,9 +192,7 @@ mod tests {
             for (status, stream) in statuses.iter().zip(listener.incoming()) {
                 let mut request = BufReader::new(stream.unwrap());
                 request.skip_until(b'{').unwrap();
-                request
-                    .read_exact(&mut [0; br#""limit":1}"#.len()])
-                    .unwrap();
+                request.read_exact(&mut [0; br#""limit":1}"#.len()]).unwrap();
                 count.send(()).unwrap();
                 let reply = format!(
                     "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: 2\r\n\r\n[]"
@@ -223,10 +200,8 @@ mod tests {
                 request.get_mut().write_all(reply.as_bytes()).unwrap();
             }
         });
-        let answer = Client::local(&socket, None)
-            .unwrap()
-            .call(&crate::api::Jobs { limit: 1 })
-            .await;
+        let answer =
+            Client::local(&socket, None).unwrap().call(&crate::api::Jobs { limit: 1 }).await;
         std::fs::remove_file(socket).unwrap();
         (answer.map(drop), counted.try_iter().count())
     }
@@ -234,24 +209,14 @@ mod tests {
     #[tokio::test]
     async fn a_throttled_call_is_repeated_and_a_refused_one_is_not() {
         assert!(matches!(call_through(&[429, 503, 200]).await, (Ok(()), 3)));
-        assert!(matches!(
-            call_through(&[400, 200]).await,
-            (Err(CallError::Refused(_)), 1)
-        ));
-        assert!(matches!(
-            call_through(&[500; 9]).await,
-            (Err(CallError::Silent(_)), 6)
-        ));
+        assert!(matches!(call_through(&[400, 200]).await, (Err(CallError::Refused(_)), 1)));
+        assert!(matches!(call_through(&[500; 9]).await, (Err(CallError::Silent(_)), 6)));
     }
 
     #[test]
     fn a_refusal_gets_the_hint_that_fits() {
         for (status, body, hint) in [
-            (
-                403,
-                r#"{"message":"Signature expired: 20270104T090000Z"}"#,
-                Some("clock"),
-            ),
+            (403, r#"{"message":"Signature expired: 20270104T090000Z"}"#, Some("clock")),
             (403, r#"{"message":"Forbidden"}"#, Some("aws sso login")),
             (403, "<html>", Some("aws sso login")),
             (403, r#"{"message":"no","hint":"our own"}"#, Some("our own")),
@@ -259,10 +224,7 @@ mod tests {
         ] {
             let given = refusal(status.try_into().unwrap(), body.as_bytes()).hint;
             assert_eq!(given.is_some(), hint.is_some(), "{body}");
-            assert!(
-                given.unwrap_or_default().contains(hint.unwrap_or_default()),
-                "{body}"
-            );
+            assert!(given.unwrap_or_default().contains(hint.unwrap_or_default()), "{body}");
         }
     }
 }

@@ -153,10 +153,7 @@ mod tests {
     fn an_id_cannot_leave_a_folder_or_split_a_key() {
         for text in ["", "..", "a/b", "a#b", "A", "a\n", &"a".repeat(65)] {
             assert!(text.parse::<JobId>().is_err(), "{text:?}");
-            assert!(
-                serde_json::from_value::<BoxId>(text.into()).is_err(),
-                "{text:?}"
-            );
+            assert!(serde_json::from_value::<BoxId>(text.into()).is_err(), "{text:?}");
         }
         assert_eq!("i-0abc".parse::<BoxId>().unwrap().as_str(), "i-0abc");
     }

@@ -105,9 +105,7 @@ pub struct JobEnv {
 
 impl fmt::Debug for JobEnv {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set()
-            .entries(self.named.keys())
-            .finish_non_exhaustive()
+        f.debug_set().entries(self.named.keys()).finish_non_exhaustive()
     }
 }
 

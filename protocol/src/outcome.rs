@@ -37,15 +37,11 @@ pub enum Outcome {
 
 impl Outcome {
     pub fn setup_failed(error: &anyhow::Error) -> Self {
-        Self::SetupFailed {
-            problem: Problem::of(error),
-        }
+        Self::SetupFailed { problem: Problem::of(error) }
     }
 
     pub fn lost(error: &anyhow::Error) -> Self {
-        Self::Lost {
-            problem: Problem::of(error),
-        }
+        Self::Lost { problem: Problem::of(error) }
     }
 
     /// Zero only for a command that was seen to exit 0.

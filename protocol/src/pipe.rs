@@ -26,12 +26,7 @@ pub struct Frames {
 pub fn pipe() -> (Pipe, Frames) {
     let (to_pipe, incoming) = mpsc::channel(FRAMES_IN_FLIGHT);
     let (outgoing, from_pipe) = mpsc::channel(FRAMES_IN_FLIGHT);
-    let pipe = Pipe {
-        incoming,
-        outgoing,
-        unread: Bytes::new(),
-        unsent: BytesMut::new(),
-    };
+    let pipe = Pipe { incoming, outgoing, unread: Bytes::new(), unsent: BytesMut::new() };
     (pipe, Frames { to_pipe, from_pipe })
 }
 
@@ -43,10 +38,7 @@ impl Pipe {
 }
 
 fn broken() -> io::Error {
-    io::Error::new(
-        io::ErrorKind::ConnectionAborted,
-        "the connection ended during the sync",
-    )
+    io::Error::new(io::ErrorKind::ConnectionAborted, "the connection ended during the sync")
 }
 
 impl Read for Pipe {
@@ -74,8 +66,6 @@ impl Write for Pipe {
         if self.unsent.is_empty() {
             return Ok(());
         }
-        self.outgoing
-            .blocking_send(self.unsent.split().freeze())
-            .map_err(|_| broken())
+        self.outgoing.blocking_send(self.unsent.split().freeze()).map_err(|_| broken())
     }
 }

@@ -13,27 +13,18 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self {
-            message: message.into(),
-            hint: Some(hint.into()),
-        }
+        Self { message: message.into(), hint: Some(hint.into()) }
     }
 
     pub fn plain(message: impl Into<String>) -> Self {
-        Self {
-            message: message.into(),
-            hint: None,
-        }
+        Self { message: message.into(), hint: None }
     }
 
     /// The whole chain of `error` as one message, with the hint of a `Problem` inside it.
     pub fn of(error: &anyhow::Error) -> Self {
         let inner = error.downcast_ref::<Self>();
         let inner = inner.or_else(|| error.chain().find_map(|cause| cause.downcast_ref()));
-        Self {
-            message: format!("{error:#}"),
-            hint: inner.and_then(|inner| inner.hint.clone()),
-        }
+        Self { message: format!("{error:#}"), hint: inner.and_then(|inner| inner.hint.clone()) }
     }
 }
 
@@ -44,9 +35,6 @@ mod tests {
     #[test]
     fn context_keeps_the_hint() {
         let error = anyhow::Error::new(Problem::new("no room", "free some")).context("syncing");
-        assert_eq!(
-            Problem::of(&error),
-            Problem::new("syncing: no room", "free some")
-        );
+        assert_eq!(Problem::of(&error), Problem::new("syncing: no room", "free some"));
     }
 }

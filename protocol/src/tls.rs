@@ -20,10 +20,7 @@ pub type BoxStream = tokio_rustls::server::TlsStream<TcpStream>;
 
 const CONNECT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(8);
 
-#[expect(
-    deprecated,
-    reason = "it lacks post-quantum key exchange, but builds and starts quickly"
-)]
+#[expect(deprecated, reason = "it lacks post-quantum key exchange, but builds and starts quickly")]
 fn provider() -> CryptoProvider {
     ring::default_provider()
 }
@@ -46,10 +43,7 @@ pub struct BoxKey {
 impl BoxKey {
     pub fn generate() -> anyhow::Result<Self> {
         let made = rcgen::generate_simple_self_signed(["testbed".to_owned()])?;
-        Ok(Self {
-            certificate: made.cert.der().to_vec(),
-            key: made.signing_key.serialize_der(),
-        })
+        Ok(Self { certificate: made.cert.der().to_vec(), key: made.signing_key.serialize_der() })
     }
 
     pub fn digest(&self) -> Digest {
@@ -99,29 +93,20 @@ pub async fn connect(
         .with_protocol_versions(&[&TLS13])
         .expect("ring speaks TLS 1.3")
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Pinned {
-            certificate,
-            provider,
-        }))
+        .with_custom_certificate_verifier(Arc::new(Pinned { certificate, provider }))
         .with_no_client_auth();
     let handshake = async {
         let tcp = TcpStream::connect(address).await?;
         tcp.set_nodelay(true)?;
-        TlsConnector::from(Arc::new(config))
-            .connect(address.ip().into(), tcp)
-            .await
+        TlsConnector::from(Arc::new(config)).connect(address.ip().into(), tcp).await
     };
     let connected = tokio::time::timeout(CONNECT_TIMEOUT, handshake).await;
-    connected
-        .unwrap_or_else(|late| Err(late.into()))
-        .map_err(
-            |error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(_)) => {
-                    ConnectError::WrongCertificate(address)
-                }
-                _ => ConnectError::Unreachable(address, error),
-            },
-        )
+    connected.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(_)) => ConnectError::WrongCertificate(address),
+            _ => ConnectError::Unreachable(address, error),
+        }
+    })
 }
 
 #[derive(Debug)]
@@ -166,9 +151,7 @@ impl ServerCertVerifier for Pinned {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider
-            .signature_verification_algorithms
-            .supported_schemes()
+        self.provider.signature_verification_algorithms.supported_schemes()
     }
 }
 

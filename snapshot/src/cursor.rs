@@ -13,9 +13,7 @@ use rustix::io::Errno;
 use crate::node::Mode;
 use crate::path::{RelPath, names};
 
-const FOLDER: OFlags = OFlags::RDONLY
-    .union(OFlags::DIRECTORY)
-    .union(OFlags::CLOEXEC);
+const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 /// For a folder that is only passed through, which Linux can open more cheaply.
 #[cfg(target_os = "linux")]
@@ -37,10 +35,7 @@ pub enum Opened {
 impl Cursor {
     pub fn new(root: &Path) -> io::Result<Self> {
         let root = fs::open(root, FOLDER, fs::Mode::empty())?;
-        Ok(Self {
-            root,
-            open: Vec::new(),
-        })
+        Ok(Self { root, open: Vec::new() })
     }
 
     /// Goes to `folder`, with `step` to open each folder on the way that is not open yet.
@@ -50,10 +45,7 @@ impl Cursor {
         step: impl Fn(BorrowedFd, &[u8]) -> Result<OwnedFd, Errno>,
     ) -> Result<BorrowedFd<'_>, Errno> {
         let wanted = || names(folder).filter(|name| !name.is_empty());
-        let shared = wanted()
-            .zip(&self.open)
-            .take_while(|(name, (open, _))| name == open)
-            .count();
+        let shared = wanted().zip(&self.open).take_while(|(name, (open, _))| name == open).count();
         self.open.truncate(shared);
         for name in wanted().skip(shared) {
             let opened = step(self.here(), name)?;
@@ -63,10 +55,7 @@ impl Cursor {
     }
 
     fn here(&self) -> BorrowedFd<'_> {
-        self.open
-            .last()
-            .map_or(&self.root, |(_, folder)| folder)
-            .as_fd()
+        self.open.last().map_or(&self.root, |(_, folder)| folder).as_fd()
     }
 
     /// The folder, or `None` if it or one above it is missing or is no real folder.
@@ -115,9 +104,7 @@ impl Opened {
     }
 
     pub fn hash(&self) -> io::Result<blake3::Hash> {
-        Ok(blake3::Hasher::new()
-            .update_reader(self.reader())?
-            .finalize())
+        Ok(blake3::Hasher::new().update_reader(self.reader())?.finalize())
     }
 }
 

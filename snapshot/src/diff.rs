@@ -45,17 +45,12 @@ impl<'a> Diff<'a> {
 /// The leaves of each tree that the other lacks, in order.
 pub fn unshared_leaves<'a>(a: &'a Node, b: &'a Node) -> [Vec<&'a Node>; 2] {
     fn height(node: &Node) -> usize {
-        node.children()
-            .iter()
-            .take(1)
-            .map(|child| 1 + height(child))
-            .sum()
+        node.children().iter().take(1).map(|child| 1 + height(child)).sum()
     }
     let mut sides = [vec![a], vec![b]];
     loop {
-        let [in_a, in_b] = sides
-            .each_ref()
-            .map(|side| side.iter().map(|node| node.id).collect::<HashSet<_>>());
+        let [in_a, in_b] =
+            sides.each_ref().map(|side| side.iter().map(|node| node.id).collect::<HashSet<_>>());
         sides[0].retain(|node| !in_b.contains(&node.id));
         sides[1].retain(|node| !in_a.contains(&node.id));
         let Some(tallest @ 1..) = sides.iter().flatten().map(|node| height(node)).max() else {

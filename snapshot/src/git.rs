@@ -102,9 +102,7 @@ impl Oid {
 
     /// One id a line, each behind `prefix`.
     pub fn lines<'a>(prefix: &str, oids: impl IntoIterator<Item = &'a Self>) -> String {
-        oids.into_iter()
-            .map(|oid| format!("{prefix}{oid}\n"))
-            .collect()
+        oids.into_iter().map(|oid| format!("{prefix}{oid}\n")).collect()
     }
 }
 
@@ -117,9 +115,7 @@ impl fmt::Display for Oid {
 /// The parts of `text` between separators, less the empty ones.
 pub fn fields(text: &Bytes, separator: u8) -> impl Iterator<Item = Bytes> {
     let parts = text.split(move |&byte| byte == separator);
-    parts
-        .filter(|part| !part.is_empty())
-        .map(|part| text.slice_ref(part))
+    parts.filter(|part| !part.is_empty()).map(|part| text.slice_ref(part))
 }
 
 pub struct Git(Command);
@@ -140,21 +136,15 @@ impl Git {
             command.env_remove(name);
         }
         command.env("GIT_OPTIONAL_LOCKS", "0").env("GIT_FLUSH", "0");
-        command
-            .env("GIT_NO_REPLACE_OBJECTS", "1")
-            .env("GIT_NO_LAZY_FETCH", "1");
+        command.env("GIT_NO_REPLACE_OBJECTS", "1").env("GIT_NO_LAZY_FETCH", "1");
         Self(command)
     }
 
     /// In a repository of the box, with no configuration but its own.
     pub fn bare(repository: &Path) -> Self {
         let mut command = Command::new("git");
-        command
-            .env_clear()
-            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command
-            .env("GIT_CONFIG_NOSYSTEM", "1")
-            .env("GIT_DIR", repository);
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.env("GIT_CONFIG_NOSYSTEM", "1").env("GIT_DIR", repository);
         // What is stored does not outlast a reboot, so there is nothing to flush for.
         command.args(FRUGAL).args(["-c", "core.fsync=none"]);
         Self(command)
@@ -171,16 +161,9 @@ impl Git {
     }
 
     pub fn spawn(mut self) -> Result<Running> {
-        let command = self
-            .0
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        let command = self.0.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| {
-            Problem::new(
-                format!("cannot run git: {error}"),
-                "install git and put it on PATH",
-            )
+            Problem::new(format!("cannot run git: {error}"), "install git and put it on PATH")
         })?;
         let mut stderr = child.stderr.take().expect("it is piped");
         let complaints = thread::spawn(move || {
@@ -190,11 +173,7 @@ impl Git {
             kept
         });
         let stdout = BufReader::with_capacity(1 << 16, child.stdout.take().expect("it is piped"));
-        Ok(Running {
-            child,
-            stdout,
-            complaints: Some(complaints),
-        })
+        Ok(Running { child, stdout, complaints: Some(complaints) })
     }
 
     /// Starts git with `input` as the whole of its stdin.
@@ -234,9 +213,8 @@ impl Running {
         }
         let complaints = self.complaints.take().and_then(|thread| thread.join().ok());
         let complaints = Bytes::from(complaints.unwrap_or_default());
-        let lines: Vec<_> = fields(&complaints, b'\n')
-            .map(|line| printable(line.trim_ascii()))
-            .collect();
+        let lines: Vec<_> =
+            fields(&complaints, b'\n').map(|line| printable(line.trim_ascii())).collect();
         match lines[..] {
             [] => bail!("git failed with {status}"),
             _ => bail!("git: {}", lines.join(" ")),
@@ -268,9 +246,7 @@ pub struct Blobs(Running);
 
 impl Blobs {
     pub fn open<'a>(git: Git, oids: impl IntoIterator<Item = &'a Oid>) -> Result<Self> {
-        git.args(["cat-file", "--batch", "--buffer"])
-            .feed(Oid::lines("", oids))
-            .map(Self)
+        git.args(["cat-file", "--batch", "--buffer"]).feed(Oid::lines("", oids)).map(Self)
     }
 
     /// Has `consume` read all of the next blob, given with its size. `None` if git lacks it.

@@ -42,12 +42,7 @@ pub struct Entry {
 
 impl Entry {
     pub(crate) fn folder(path: RelPath) -> Self {
-        Self {
-            path,
-            mode: Mode::Folder,
-            size: 0,
-            hash: blake3::hash(b""),
-        }
+        Self { path, mode: Mode::Folder, size: 0, hash: blake3::hash(b"") }
     }
 }
 
@@ -142,26 +137,14 @@ impl Node {
     /// The tree of `entries`, which are sorted by path.
     pub fn build(entries: impl IntoIterator<Item = Entry>) -> Result<Arc<Self>> {
         let seal = |body: Body| Self::new(blake3::hash(&body.encode()), body);
-        let leaves = cut(entries, |entry| {
-            (
-                dice(&entry.path, 0),
-                entry.path.as_bytes().len() + ITEM_WEIGHT,
-            )
-        });
-        let mut nodes = leaves
-            .into_iter()
-            .map(Body::Leaf)
-            .map(seal)
-            .collect::<Result<Vec<_>>>()?;
+        let leaves =
+            cut(entries, |entry| (dice(&entry.path, 0), entry.path.as_bytes().len() + ITEM_WEIGHT));
+        let mut nodes = leaves.into_iter().map(Body::Leaf).map(seal).collect::<Result<Vec<_>>>()?;
         let mut level = 0;
         while nodes.len() > 1 {
             level += 1;
             let branches = cut(nodes, |node| (dice(&node.last().path, level), ITEM_WEIGHT));
-            nodes = branches
-                .into_iter()
-                .map(Body::Branch)
-                .map(seal)
-                .collect::<Result<_>>()?;
+            nodes = branches.into_iter().map(Body::Branch).map(seal).collect::<Result<_>>()?;
         }
         nodes.pop().map_or_else(|| seal(Body::Leaf(Vec::new())), Ok)
     }
@@ -181,9 +164,7 @@ impl Node {
     }
 
     fn first(&self) -> &Entry {
-        self.children()
-            .first()
-            .map_or_else(|| &self.own_entries()[0], |child| child.first())
+        self.children().first().map_or_else(|| &self.own_entries()[0], |child| child.first())
     }
 
     fn last(&self) -> &Entry {
@@ -231,21 +212,16 @@ impl Node {
             above.push(node.children().iter());
             Some(node.own_entries())
         });
-        leaf[leaf.partition_point(before)..]
-            .iter()
-            .chain(later_leaves.flatten())
+        leaf[leaf.partition_point(before)..].iter().chain(later_leaves.flatten())
     }
 
     pub fn get(&self, path: &[u8]) -> Option<&Entry> {
-        self.entries_from(path)
-            .next()
-            .filter(|entry| entry.path.as_bytes() == path)
+        self.entries_from(path).next().filter(|entry| entry.path.as_bytes() == path)
     }
 
     pub fn under<'a>(&'a self, folder: &[u8]) -> impl Iterator<Item = &'a Entry> + use<'a> {
         let start = crate::path::join(folder, b"");
-        self.entries_from(&start)
-            .take_while(move |entry| entry.path.as_bytes().starts_with(&start))
+        self.entries_from(&start).take_while(move |entry| entry.path.as_bytes().starts_with(&start))
     }
 
     pub fn has_folder(&self, path: &[u8]) -> bool {

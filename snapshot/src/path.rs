@@ -107,10 +107,7 @@ pub(crate) fn may_name(name: &[u8], reserved: &str) -> bool {
     }
     let ignored = |c: &char| matches!(*c as u32, 0x200c..=0x200f | 0x202a..=0x202e | 0x206a..=0x206f | 0xfeff);
     let name = String::from_utf8_lossy(name);
-    let folded = name
-        .chars()
-        .filter(|c| !ignored(c))
-        .flat_map(char::to_uppercase);
+    let folded = name.chars().filter(|c| !ignored(c)).flat_map(char::to_uppercase);
     folded.eq(reserved.chars().flat_map(char::to_uppercase))
 }
 

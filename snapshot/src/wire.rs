@@ -23,12 +23,7 @@ pub struct Wire<P> {
 
 impl<P> Wire<P> {
     pub fn new(pipe: P) -> Self {
-        Self {
-            pipe,
-            unsent: Vec::new(),
-            unread: io::Cursor::default(),
-            sent: 0,
-        }
+        Self { pipe, unsent: Vec::new(), unread: io::Cursor::default(), sent: 0 }
     }
 
     /// Bytes written to the pipe so far.
@@ -115,9 +110,7 @@ impl<P: Read> Wire<P> {
         let mut block = vec![0; length];
         self.pipe.read_exact(&mut block)?;
         let bytes = zstd::bulk::decompress(&block, BLOCK_BYTES).ok();
-        bytes
-            .filter(|bytes| !bytes.is_empty())
-            .ok_or_else(malformed)
+        bytes.filter(|bytes| !bytes.is_empty()).ok_or_else(malformed)
     }
 }
 

@@ -8,11 +8,7 @@ use crate::process::{Run, command};
 pub fn run() -> Result<()> {
     tools::install()?;
     let linters: [(&str, &[&str], &[&str]); 3] = [
-        (
-            "cfn-lint",
-            &["--include-checks", "I", "--"],
-            &["template.yaml"],
-        ),
+        ("cfn-lint", &["--include-checks", "I", "--"], &["template.yaml"]),
         ("shellcheck", &[], &["*.sh", ".ci/run"]),
         ("actionlint", &[], &["*.yml"]),
     ];

@@ -9,9 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 /// The checkout.
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .parent()
-        .expect("xtask is a folder of the checkout")
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the checkout")
 }
 
 /// A command that runs in the checkout.
@@ -21,10 +19,7 @@ pub fn command(program: impl AsRef<OsStr>, args: &[&str]) -> Command {
     // Build scripts watch these, so xtask's own values would make a nested build start over.
     for (name, _) in std::env::vars_os() {
         let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_"];
-        if prefixes
-            .iter()
-            .any(|p| name.to_string_lossy().starts_with(p))
-        {
+        if prefixes.iter().any(|p| name.to_string_lossy().starts_with(p)) {
             command.env_remove(name);
         }
     }
@@ -58,12 +53,7 @@ impl Run for Command {
         let output = self.output();
         let output = output.with_context(|| format!("cannot run `{}`", describe(self)))?;
         let stderr = String::from_utf8_lossy(&output.stderr);
-        ensure!(
-            output.status.success(),
-            "`{}` failed: {}",
-            describe(self),
-            stderr.trim()
-        );
+        ensure!(output.status.success(), "`{}` failed: {}", describe(self), stderr.trim());
         Ok(String::from_utf8(output.stdout)?.trim().to_owned())
     }
 
@@ -75,10 +65,7 @@ impl Run for Command {
 
 fn describe(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
-    words
-        .map(OsStr::to_string_lossy)
-        .collect::<Vec<_>>()
-        .join(" ")
+    words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
 }
 
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) -> Result<()> {

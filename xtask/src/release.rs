@@ -12,28 +12,16 @@ use crate::process::{Run, cargo, command, root};
 pub fn for_aws(path: &str) -> Result<PathBuf> {
     let folder = root().join("target/lambda");
     for format in ["zip", "binary"] {
-        command(
-            "cargo-lambda",
-            &["lambda", "build", "--release", "--locked", "--x86-64"],
-        )
-        .args([
-            "--package",
-            "testbed-functions",
-            "--package",
-            "testbed-agent",
-        ])
-        // Leaves out local mode's embedded engine.
-        .args([
-            "--no-default-features",
-            "--features",
-            "testbed-functions/aws",
-        ])
-        // Its own profile aborts on a panic, which would end all of an agent's jobs for one.
-        .arg("--disable-optimizations")
-        .args(["--output-format", format, "--lambda-dir"])
-        .arg(&folder)
-        .env("PATH", path)
-        .run()?;
+        command("cargo-lambda", &["lambda", "build", "--release", "--locked", "--x86-64"])
+            .args(["--package", "testbed-functions", "--package", "testbed-agent"])
+            // Leaves out local mode's embedded engine.
+            .args(["--no-default-features", "--features", "testbed-functions/aws"])
+            // Its own profile aborts on a panic, which would end all of an agent's jobs for one.
+            .arg("--disable-optimizations")
+            .args(["--output-format", format, "--lambda-dir"])
+            .arg(&folder)
+            .env("PATH", path)
+            .run()?;
     }
     Ok(folder)
 }
@@ -48,20 +36,13 @@ pub fn dist() -> Result<()> {
     fs::create_dir(&tree)?;
     fs::copy(built, tree.join("testbed"))?;
     std::os::unix::fs::symlink("testbed", tree.join("ci-box"))?;
-    command("cp", &["-R", "LICENSE", "README.md", "docs"])
-        .arg(&tree)
-        .run()?;
+    command("cp", &["-R", "LICENSE", "README.md", "docs"]).arg(&tree).run()?;
     command("chmod", &["-R", "a+rX"]).arg(&tree).run()?;
 
     let folder = root().join("target/dist");
     fs::create_dir_all(&folder)?;
     let archive = folder.join(format!("{name}.tar.gz"));
-    command("tar", &["-czf"])
-        .arg(&archive)
-        .arg("-C")
-        .arg(scratch.path())
-        .arg(&name)
-        .run()?;
+    command("tar", &["-czf"]).arg(&archive).arg("-C").arg(scratch.path()).arg(&name).run()?;
     println!("{}", archive.display());
     Ok(())
 }
@@ -69,9 +50,7 @@ pub fn dist() -> Result<()> {
 /// Builds the CLI for release, and returns the program.
 pub fn cli() -> Result<PathBuf> {
     let mut build = cargo(&["build", "--release", "--locked", "--package", "testbed"]);
-    build
-        .arg("--message-format=json-render-diagnostics")
-        .stderr(std::io::stderr());
+    build.arg("--message-format=json-render-diagnostics").stderr(std::io::stderr());
     let messages = build.read()?;
     let built = messages.lines().rev().find_map(|line| {
         let message: serde_json::Value = serde_json::from_str(line).ok()?;

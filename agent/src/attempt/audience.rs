@@ -37,11 +37,7 @@ impl Audience {
                 Role::Watcher => present.watchers += 1,
             }
         });
-        Seat {
-            audience: self,
-            role,
-            number,
-        }
+        Seat { audience: self, role, number }
     }
 
     pub fn mark_served(&self) {
@@ -69,11 +65,7 @@ impl Audience {
     }
 
     async fn until(&self, holds: impl FnMut(&Present) -> bool) {
-        self.0
-            .subscribe()
-            .wait_for(holds)
-            .await
-            .expect("`self` holds the sender");
+        self.0.subscribe().wait_for(holds).await.expect("`self` holds the sender");
     }
 }
 
@@ -122,10 +114,6 @@ mod tests {
         old.replaced().await;
         drop(old);
         assert!(timeout(9 * MINUTE, new.replaced()).await.is_err());
-        assert!(
-            timeout(9 * MINUTE, audience.abandoned(MINUTE))
-                .await
-                .is_err()
-        );
+        assert!(timeout(9 * MINUTE, audience.abandoned(MINUTE)).await.is_err());
     }
 }

@@ -72,9 +72,7 @@ async fn deliver(agent: &Agent, attempt: &Attempt, ending: &Ending) {
     };
     // Nobody is on the clock, and whoever learns the outcome will ask for the log next.
     if let Some(verdict) = verdict.filter(|_| detached) {
-        retry::briefly("store the log", || store(agent, attempt, verdict))
-            .await
-            .ok();
+        retry::briefly("store the log", || store(agent, attempt, verdict)).await.ok();
     }
     let reported = report(agent, attempt, ending).await;
     // A superseded job may have another attempt, whose log must stand.
@@ -88,9 +86,7 @@ async fn deliver(agent: &Agent, attempt: &Attempt, ending: &Ending) {
         () = attempt.audience.served() => {}
         () = attempt.audience.abandoned(if awaited { agent.reattach() } else { Duration::ZERO }) => {}
     }
-    timeout(agent.reattach(), attempt.audience.unwatched())
-        .await
-        .ok();
+    timeout(agent.reattach(), attempt.audience.unwatched()).await.ok();
     attempt.delivered.set(()).ok();
 }
 
@@ -98,34 +94,18 @@ async fn deliver(agent: &Agent, attempt: &Attempt, ending: &Ending) {
 async fn report(agent: &Agent, attempt: &Attempt, ending: &Ending) -> Reported {
     let own_word = match ending {
         Ending::Verdict(verdict) => ToCaller::Ended(verdict.clone()),
-        Ending::Refused { reason, .. } => ToCaller::Released {
-            reason: reason.clone(),
-        },
+        Ending::Refused { reason, .. } => ToCaller::Released { reason: reason.clone() },
     };
-    let call = Report {
-        hold: attempt.hold().clone(),
-        ending: ending.clone(),
-    };
-    let answered = retry::forever("report", || async {
-        Ok(agent.client.call_once(&call).await?)
-    });
+    let call = Report { hold: attempt.hold().clone(), ending: ending.clone() };
+    let answered = retry::forever("report", || async { Ok(agent.client.call_once(&call).await?) });
     let impatient = async {
         sleep(REPORT_PATIENCE).await;
         attempt.last_word.set(own_word.clone()).ok();
         std::future::pending().await
     };
     let reported = tokio::select! { reported = answered => reported, never = impatient => never };
-    let superseded = ToCaller::Released {
-        reason: "its lease had already ended".into(),
-    };
-    attempt
-        .last_word
-        .set(if reported == Reported::Accepted {
-            own_word
-        } else {
-            superseded
-        })
-        .ok();
+    let superseded = ToCaller::Released { reason: "its lease had already ended".into() };
+    attempt.last_word.set(if reported == Reported::Accepted { own_word } else { superseded }).ok();
     attempt.reported.set(()).ok();
     reported
 }

@@ -100,18 +100,14 @@ impl Attempt {
     pub fn stop(&self, agent: &Agent, outcome: Outcome, signal: i32) {
         let early = [State::Admitted, State::Preparing, State::Starting];
         self.end(agent, &early, Ending::Verdict(outcome.into()));
-        self.signal
-            .send_if_modified(|wanted| wanted.replace(signal) != Some(signal));
+        self.signal.send_if_modified(|wanted| wanted.replace(signal) != Some(signal));
     }
 
     /// Fixes the ending, if the attempt is in one of `states`. They are tried in the order that
     /// attempts pass them, so one that moves on meanwhile is still caught.
     fn end(&self, agent: &Agent, states: &[State], ending: Ending) {
         for state in states {
-            match agent
-                .journal
-                .advance(self.hold(), *state, Move::Clean(ending.clone()))
-            {
+            match agent.journal.advance(self.hold(), *state, Move::Clean(ending.clone())) {
                 Ok(Answer::Applied) => {}
                 Ok(Answer::Refused | Answer::Missing) => continue,
                 // A full disk must not cost the caller its answer. The table still takes one alone.

@@ -18,10 +18,7 @@ pub struct News {
 
 impl Default for News {
     fn default() -> Self {
-        Self {
-            live: broadcast::Sender::new(FRAMES_KEPT),
-            tail: Mutex::default(),
-        }
+        Self { live: broadcast::Sender::new(FRAMES_KEPT), tail: Mutex::default() }
     }
 }
 
@@ -44,11 +41,6 @@ impl News {
 
     /// The end of set-up's output: the log of a job that got no further.
     pub fn setup_tail(&self) -> Bytes {
-        self.tail
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .iter()
-            .copied()
-            .collect()
+        self.tail.lock().unwrap_or_else(PoisonError::into_inner).iter().copied().collect()
     }
 }

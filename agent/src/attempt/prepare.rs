@@ -44,19 +44,13 @@ pub struct Preparation<'a> {
 
 impl Preparation<'_> {
     pub async fn make(&self) -> Result<(Ready, Launch)> {
-        let Self {
-            agent,
-            attempt,
-            job,
-        } = *self;
+        let Self { agent, attempt, job } = *self;
         let mut phases = Phases::start();
         let secrets = async { Ok(self.fetch(&job.spec.secrets).await.map_err(Failure::Need)?) };
         let sandbox = async {
             let sandbox = self.sandbox().await?;
             let postgres = &agent.settings.postgres_image;
-            let services = attempt
-                .services
-                .start(&agent.sandboxes, &sandbox, &job.spec, postgres);
+            let services = attempt.services.start(&agent.sandboxes, &sandbox, &job.spec, postgres);
             let services = services.await.map_err(Failure::Need)?;
             Ok((sandbox, services))
         };
@@ -69,29 +63,14 @@ impl Preparation<'_> {
         phases.end("sandbox_and_sync");
 
         let project = &attempt.assignment.project;
-        let request = Request {
-            project,
-            tree: &tree,
-            spec: &job.spec,
-            env: &job.env,
-            sandbox: &sandbox,
-        };
-        let layer = agent
-            .layers
-            .prepare(request, self)
-            .await
-            .map_err(Failure::Setup)?;
+        let request =
+            Request { project, tree: &tree, spec: &job.spec, env: &job.env, sandbox: &sandbox };
+        let layer = agent.layers.prepare(request, self).await.map_err(Failure::Setup)?;
         phases.end("setup");
         self.lay_out(&sandbox, &tree, &layer).await?;
         phases.end("workspace");
 
-        let Prepared {
-            key,
-            env,
-            steps,
-            pins,
-            lowers,
-        } = layer;
+        let Prepared { key, env, steps, pins, lowers } = layer;
         let launch = Launch {
             steps: self.steps(steps),
             env: self.env(&sandbox, env.into_iter().chain(services)),
@@ -109,15 +88,7 @@ impl Preparation<'_> {
             bytes_sent: attempt.bytes_sent.load(Ordering::Relaxed),
             phases_ms: phases.ms,
         };
-        Ok((
-            Ready {
-                sandbox,
-                run,
-                tree,
-                _pins: pins,
-            },
-            launch,
-        ))
+        Ok((Ready { sandbox, run, tree, _pins: pins }, launch))
     }
 
     async fn tree(&self) -> Result<Arc<Tree>> {
@@ -127,26 +98,13 @@ impl Preparation<'_> {
 
     /// The slot's spare if it fits, and else a new one.
     async fn sandbox(&self) -> Result<Sandbox> {
-        let Self {
-            agent,
-            attempt,
-            job,
-        } = *self;
+        let Self { agent, attempt, job } = *self;
         let image = match job.spec.image.as_ref().or(agent.settings.image.as_ref()) {
             // By digest, or a spare could be of what the name meant earlier.
-            Some(name) => Some(
-                agent
-                    .sandboxes
-                    .image_digest(name)
-                    .await
-                    .map_err(Failure::Need)?,
-            ),
+            Some(name) => Some(agent.sandboxes.image_digest(name).await.map_err(Failure::Need)?),
             None => None,
         };
-        let spec = SandboxSpec {
-            image,
-            memory: agent.slot(attempt.hold().slot)?.memory,
-        };
+        let spec = SandboxSpec { image, memory: agent.slot(attempt.hold().slot)?.memory };
         match agent.spares.take(attempt.hold(), &spec).await? {
             Some(spare) => Ok(spare),
             None => self.fresh(&spec).await,
@@ -154,11 +112,7 @@ impl Preparation<'_> {
     }
 
     async fn lay_out(&self, sandbox: &Sandbox, tree: &Arc<Tree>, layer: &Prepared) -> Result<()> {
-        let (tree, upper, lowers) = (
-            tree.clone(),
-            sandbox.upper(WORKSPACE)?,
-            layer.lowers.clone(),
-        );
+        let (tree, upper, lowers) = (tree.clone(), sandbox.upper(WORKSPACE)?, layer.lowers.clone());
         let (overlay, file) = (self.agent.sandboxes.can_mount(), self.attempt.tree_file());
         let staged = self.attempt.chores.spawn_blocking(move || {
             let lowers = match overlay {
@@ -167,20 +121,13 @@ impl Preparation<'_> {
             };
             tree.save(&file).map(|()| lowers)
         });
-        sandbox
-            .mount(
-                WORKSPACE,
-                &staged.await?.context("cannot build the workspace")?,
-            )
-            .await
+        sandbox.mount(WORKSPACE, &staged.await?.context("cannot build the workspace")?).await
     }
 
     fn steps(&self, mut steps: Vec<Step>) -> Vec<Step> {
         let spec = &self.job.spec;
-        let before = spec
-            .before
-            .iter()
-            .map(|script| Step::shell(script, spec.setup.timeout, Role::Prepare));
+        let before =
+            spec.before.iter().map(|script| Step::shell(script, spec.setup.timeout, Role::Prepare));
         steps.extend(before);
         steps.push(Step {
             name: "the command".into(),
@@ -199,33 +146,16 @@ impl Preparation<'_> {
         provided: impl Iterator<Item = (String, OsString)>,
     ) -> Vec<(String, OsString)> {
         let env = &self.job.env;
-        let inherited = env
-            .inherited
-            .clone()
-            .into_iter()
-            .filter(|_| sandbox.container().is_none());
+        let inherited = env.inherited.clone().into_iter().filter(|_| sandbox.container().is_none());
         let ours = [
-            (
-                FLEET_VARIABLE.to_owned(),
-                self.agent.client.endpoint().into(),
-            ),
-            (
-                "TESTBED_JOB".to_owned(),
-                self.attempt.hold().job.as_str().into(),
-            ),
+            (FLEET_VARIABLE.to_owned(), self.agent.client.endpoint().into()),
+            ("TESTBED_JOB".to_owned(), self.attempt.hold().job.as_str().into()),
         ];
-        inherited
-            .chain(provided)
-            .chain(env.named.clone())
-            .chain(ours)
-            .collect()
+        inherited.chain(provided).chain(env.named.clone()).chain(ours).collect()
     }
 
     async fn fetch(&self, grants: &[String]) -> Result<Vec<(String, SecretString)>> {
-        self.agent
-            .secrets
-            .fetch(grants, &self.attempt.assignment.grants)
-            .await
+        self.agent.secrets.fetch(grants, &self.attempt.assignment.grants).await
     }
 }
 
@@ -265,15 +195,11 @@ struct Phases {
 
 impl Phases {
     fn start() -> Self {
-        Self {
-            since: Instant::now(),
-            ms: Vec::new(),
-        }
+        Self { since: Instant::now(), ms: Vec::new() }
     }
 
     fn end(&mut self, name: &str) {
         let since = std::mem::replace(&mut self.since, Instant::now());
-        self.ms
-            .push((name.into(), since.elapsed().as_millis() as u64));
+        self.ms.push((name.into(), since.elapsed().as_millis() as u64));
     }
 }

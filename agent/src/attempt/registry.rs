@@ -26,10 +26,7 @@ impl Attempts {
             return Ok(Some(known.clone()));
         }
         let give_back = |error: &anyhow::Error| {
-            let ending = Ending::Refused {
-                reason: format!("{error:#}"),
-                unhealthy: true,
-            };
+            let ending = Ending::Refused { reason: format!("{error:#}"), unhealthy: true };
             let (client, hold) = (agent.client.clone(), assignment.hold.clone());
             tokio::spawn(async move { client.call(&Report { hold, ending }).await });
         };

@@ -16,12 +16,7 @@ use crate::agent::Agent;
 use crate::journal::{Move, Row, Run, State};
 use crate::sandbox::{Sandbox, WORKSPACE};
 
-const LIVE: [State; 4] = [
-    State::Admitted,
-    State::Preparing,
-    State::Starting,
-    State::Running,
-];
+const LIVE: [State; 4] = [State::Admitted, State::Preparing, State::Starting, State::Running];
 /// How long the next spare leaves the processor to a job that has just started.
 const HEAD_START: Duration = Duration::from_millis(100);
 
@@ -55,13 +50,11 @@ pub async fn resume(
     let ready = match reattach(&agent, &attempt, row.state, row.run).await {
         Ok(Begun::Running(ready)) => Ok(*ready),
         Ok(Begun::Over(ending)) => Err(ending),
-        Err(error) => Err(Ending::Verdict(
-            Outcome::lost(&error.context("the agent restarted")).into(),
-        )),
+        Err(error) => {
+            Err(Ending::Verdict(Outcome::lost(&error.context("the agent restarted")).into()))
+        }
     };
-    let ready = ready
-        .map_err(|ending| attempt.end(&agent, &LIVE, ending))
-        .ok();
+    let ready = ready.map_err(|ending| attempt.end(&agent, &LIVE, ending)).ok();
     async move {
         if let Some(ready) = &ready {
             live(&agent, &attempt, watch(&agent, &attempt, ready)).await;
@@ -77,10 +70,7 @@ enum Begun {
 }
 
 fn refused(reason: impl Into<String>, unhealthy: bool) -> Ending {
-    Ending::Refused {
-        reason: reason.into(),
-        unhealthy,
-    }
+    Ending::Refused { reason: reason.into(), unhealthy }
 }
 
 /// Runs `life` until it gives an ending, or somebody else does.
@@ -125,27 +115,13 @@ async fn start(agent: &Arc<Agent>, attempt: &Attempt) -> Result<Begun> {
         return Ok(Begun::Over(refused(fault, true)));
     }
     let job = attempt.job.wait().await;
-    attempt
-        .advance(agent, State::Admitted, Move::Prepare)
-        .await?;
-    let (ready, launch) = Preparation {
-        agent,
-        attempt,
-        job,
-    }
-    .make()
-    .await?;
+    attempt.advance(agent, State::Admitted, Move::Prepare).await?;
+    let (ready, launch) = Preparation { agent, attempt, job }.make().await?;
     if job.spec.argv.is_empty() {
         let verdict = verdict(&ready, Outcome::Exited { code: 0 });
         return Ok(Begun::Over(Ending::Verdict(verdict)));
     }
-    attempt
-        .advance(
-            agent,
-            State::Preparing,
-            Move::Start(Box::new(ready.run.clone())),
-        )
-        .await?;
+    attempt.advance(agent, State::Preparing, Move::Start(Box::new(ready.run.clone()))).await?;
     ready.sandbox.start(launch).await?;
     // The command runs, so no failure from here on may have the job placed again.
     if let Err(error) = attempt.advance(agent, State::Starting, Move::Run).await {
@@ -183,11 +159,7 @@ async fn reattach(
     let Some(run) = run else {
         return Ok(never_started);
     };
-    let sandbox = agent
-        .sandboxes
-        .attach(&run.sandbox)
-        .await?
-        .context("its sandbox is gone")?;
+    let sandbox = agent.sandboxes.attach(&run.sandbox).await?.context("its sandbox is gone")?;
     if state == State::Starting {
         if !sandbox.started() {
             // The old agent's order may still be on its way: shut the door, then look again.
@@ -210,12 +182,7 @@ async fn reattach(
     if let Err(error) = attempt.services.resume(&agent.sandboxes, &sandbox).await {
         tracing::warn!("cannot serve a running job's Docker socket again: {error:#}");
     }
-    Ok(Begun::Running(Box::new(Ready {
-        sandbox,
-        run,
-        tree,
-        _pins,
-    })))
+    Ok(Begun::Running(Box::new(Ready { sandbox, run, tree, _pins })))
 }
 
 /// Waits for the command. Its supervisor keeps the deadline, and knows how it ended.
@@ -233,19 +200,13 @@ async fn watch(agent: &Agent, attempt: &Attempt, ready: &Ready) -> Ending {
         never = aside => never,
     };
     // A job's own containers hold the slot's memory until the clean-up.
-    if attempt
-        .job
-        .get()
-        .is_some_and(|job| !job.spec.postgres && !job.spec.docker)
-    {
+    if attempt.job.get().is_some_and(|job| !job.spec.postgres && !job.spec.docker) {
         attempt.vacated.set(()).ok();
     }
     agent.spares.renew(attempt.hold().slot, sandbox.spec());
     let mut verdict = verdict(ready, ended.outcome);
     let phases = [("before", ended.prepare), ("command", ended.command)];
-    verdict
-        .phases_ms
-        .extend(phases.map(|(name, took)| (name.into(), took.as_millis() as u64)));
+    verdict.phases_ms.extend(phases.map(|(name, took)| (name.into(), took.as_millis() as u64)));
     if (ready.run.pull || !ready.run.artifacts.is_empty())
         && !matches!(verdict.outcome, Outcome::Lost { .. })
     {
@@ -256,9 +217,7 @@ async fn watch(agent: &Agent, attempt: &Attempt, ready: &Ready) -> Ending {
                 let error = error.context(format!(
                     "the job ended with status {ended}, but its results cannot be sent"
                 ));
-                verdict.outcome = Outcome::Lost {
-                    problem: Problem::of(&error),
-                };
+                verdict.outcome = Outcome::Lost { problem: Problem::of(&error) };
             }
         }
     }
@@ -272,10 +231,7 @@ async fn pass_signals<Never>(attempt: &Attempt, sandbox: &Sandbox) -> Never {
         if let Some(signal) = signal {
             sandbox.stop(signal).await.ok();
         }
-        wanted
-            .changed()
-            .await
-            .expect("the attempt holds the sender");
+        wanted.changed().await.expect("the attempt holds the sender");
     }
 }
 
@@ -290,11 +246,7 @@ fn verdict(ready: &Ready, outcome: Outcome) -> Verdict {
 }
 
 async fn pack_results(attempt: &Attempt, ready: &Ready) -> Result<()> {
-    let (tree, run, file) = (
-        ready.tree.clone(),
-        ready.run.clone(),
-        attempt.results_file(),
-    );
+    let (tree, run, file) = (ready.tree.clone(), ready.run.clone(), attempt.results_file());
     let workspace = ready.sandbox.outside(WORKSPACE);
     let packed = attempt.chores.spawn_blocking(move || {
         let mut file = BufWriter::new(File::create(file)?);

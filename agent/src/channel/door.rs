@@ -47,8 +47,7 @@ impl Door {
 
     /// Takes the leases that a heartbeat brought.
     pub fn expect(&self, assignments: Vec<Assignment>) {
-        self.guesses
-            .add_permits(WRONG_GUESSES.saturating_sub(self.guesses.available_permits()));
+        self.guesses.add_permits(WRONG_GUESSES.saturating_sub(self.guesses.available_permits()));
         self.expected.send_replace(assignments);
     }
 }
@@ -59,11 +58,7 @@ pub async fn greet(agent: &Arc<Agent>, tcp: TcpStream) -> Result<Guest> {
     match timeout(limits::CHANNEL_SILENCE, find_attempt(agent, &hello)).await? {
         Ok(attempt) => {
             frames.codec_mut().limit = limits::FRAME_BYTES;
-            Ok(Guest {
-                frames,
-                hello,
-                attempt,
-            })
+            Ok(Guest { frames, hello, attempt })
         }
         Err(CallError::Refused(problem)) => {
             frames.send(ToCaller::Rejected(problem.clone())).await?;
@@ -94,17 +89,10 @@ async fn find_attempt(agent: &Arc<Agent>, hello: &Hello) -> Result<Arc<Attempt>,
     let ticket = hello.ticket.digest();
     let unknown = || {
         let message = format!("the box has no job {} with this ticket", hello.hold.job);
-        CallError::Refused(Problem::new(
-            message,
-            "see what became of it with `testbed jobs`",
-        ))
+        CallError::Refused(Problem::new(message, "see what became of it with `testbed jobs`"))
     };
     if let Some(attempt) = agent.attempts.get(&hello.hold) {
-        return if attempt.assignment.ticket == ticket {
-            Ok(attempt)
-        } else {
-            Err(unknown())
-        };
+        return if attempt.assignment.ticket == ticket { Ok(attempt) } else { Err(unknown()) };
     }
     if hello.role == Role::Watcher {
         return Err(unknown());
@@ -113,22 +101,11 @@ async fn find_attempt(agent: &Arc<Agent>, hello: &Hello) -> Result<Arc<Attempt>,
     if guess.is_none() {
         let is_this = |lease: &Assignment| lease.hold == hello.hold && lease.ticket == ticket;
         let mut expected = agent.door.expected.subscribe();
-        expected
-            .wait_for(|leases| leases.iter().any(is_this))
-            .await
-            .ok();
+        expected.wait_for(|leases| leases.iter().any(is_this)).await.ok();
     }
     let spent = guess.map(tokio::sync::SemaphorePermit::forget);
-    let assignment = agent
-        .client
-        .call(&Pull {
-            hold: hello.hold.clone(),
-            ticket,
-        })
-        .await?;
+    let assignment = agent.client.call(&Pull { hold: hello.hold.clone(), ticket }).await?;
     agent.door.guesses.add_permits(spent.into_iter().len());
     let admitted = agent.attempts.admit(agent, assignment);
-    admitted
-        .map_err(|error| CallError::Refused(Problem::of(&error)))?
-        .ok_or_else(unknown)
+    admitted.map_err(|error| CallError::Refused(Problem::of(&error)))?.ok_or_else(unknown)
 }

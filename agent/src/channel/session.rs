@@ -34,24 +34,12 @@ enum Input {
     Close,
 }
 
-pub async fn serve(
-    agent: Arc<Agent>,
-    Guest {
-        frames,
-        hello,
-        attempt,
-    }: Guest,
-) {
+pub async fn serve(agent: Arc<Agent>, Guest { frames, hello, attempt }: Guest) {
     let seat = attempt.audience.join(hello.role);
     let (sink, stream) = frames.split();
     let (out, outgoing) = mpsc::channel(2);
-    let session = Session {
-        agent,
-        attempt: attempt.clone(),
-        hello,
-        out,
-        size: watch::Sender::default(),
-    };
+    let session =
+        Session { agent, attempt: attempt.clone(), hello, out, size: watch::Sender::default() };
     let ended = tokio::select! {
         ended = session.converse(stream) => ended,
         ended = send_all(outgoing, sink) => ended,
@@ -94,13 +82,7 @@ impl Session {
         let wants_start = self.hello.role == Role::Owner && attempt.wants_start();
         let stdin = running.map_or(0, |sandbox| sandbox.stdin_offset());
         let output = running.map_or(0, |sandbox| sandbox.output_end());
-        self.out
-            .send(ToCaller::Welcome {
-                wants_start,
-                stdin,
-                output,
-            })
-            .await?;
+        self.out.send(ToCaller::Welcome { wants_start, stdin, output }).await?;
 
         let (pipe, pipe::Frames { to_pipe, from_pipe }) = pipe::pipe();
         if wants_start {
@@ -137,9 +119,7 @@ impl Session {
         input: mpsc::UnboundedSender<Input>,
     ) -> Result<()> {
         let attempt = &self.attempt;
-        let window = Arc::new(tokio::sync::Semaphore::new(
-            2 * limits::STDIN_WINDOW as usize,
-        ));
+        let window = Arc::new(tokio::sync::Semaphore::new(2 * limits::STDIN_WINDOW as usize));
         let mut stdin_open = true;
         while let Some(frame) = timeout(limits::CHANNEL_SILENCE, frames.next()).await? {
             match (frame?, self.hello.role) {
@@ -156,21 +136,14 @@ impl Session {
                 }
                 (ToBox::Start { spec, env }, _) => drop(attempt.job.set(Job { spec: *spec, env })),
                 (ToBox::Sync(bytes), _) => {
-                    attempt
-                        .bytes_sent
-                        .fetch_add(bytes.len() as u64, Ordering::Relaxed);
+                    attempt.bytes_sent.fetch_add(bytes.len() as u64, Ordering::Relaxed);
                     // The pipe is closed if the box has a tree already, and wants no other.
                     to_pipe.send(bytes).await.ok();
                 }
                 (ToBox::Stdin(bytes), _) => {
-                    let share = window
-                        .clone()
-                        .try_acquire_many_owned(bytes.len().max(1) as u32);
+                    let share = window.clone().try_acquire_many_owned(bytes.len().max(1) as u32);
                     input
-                        .send(Input::Stdin(
-                            bytes,
-                            share.context("it overran stdin's window")?,
-                        ))
+                        .send(Input::Stdin(bytes, share.context("it overran stdin's window")?))
                         .ok();
                 }
                 (ToBox::CloseStdin, _) => {

@@ -23,19 +23,9 @@ pub fn volume(name: &str, path: &Path) -> Result<DiskUse> {
 /// The bytes under `path`, without what is mounted there. Hard links share their file's size.
 pub fn folder(path: &Path) -> u64 {
     // Jobs run meanwhile, so files vanish under the walk.
-    let entries = walkdir::WalkDir::new(path)
-        .same_file_system(true)
-        .into_iter()
-        .flatten();
+    let entries = walkdir::WalkDir::new(path).same_file_system(true).into_iter().flatten();
     let files = entries.filter_map(|entry| entry.metadata().ok());
     files
-        .map(|file| {
-            file.blocks() * 512
-                / if file.is_dir() {
-                    1
-                } else {
-                    file.nlink().max(1)
-                }
-        })
+        .map(|file| file.blocks() * 512 / if file.is_dir() { 1 } else { file.nlink().max(1) })
         .sum()
 }

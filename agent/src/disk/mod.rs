@@ -62,12 +62,7 @@ pub struct Guard {
 
 impl Guard {
     pub fn new(scope: Scope, caches: Vec<Arc<dyn Cache>>) -> Arc<Self> {
-        Arc::new(Self {
-            scope,
-            caches,
-            spent: AtomicU64::new(0),
-            sweeping: Mutex::new(()),
-        })
+        Arc::new(Self { scope, caches, spent: AtomicU64::new(0), sweeping: Mutex::new(()) })
     }
 
     /// Whether the machine is testbed's alone.
@@ -78,10 +73,9 @@ impl Guard {
     /// The disk of the caches comes first. This takes microseconds.
     pub fn usage(&self) -> Result<Vec<DiskUse>> {
         Ok(match &self.scope {
-            Scope::Volumes { data, system } => vec![
-                measure::volume("data", data)?,
-                measure::volume("system", system)?,
-            ],
+            Scope::Volumes { data, system } => {
+                vec![measure::volume("data", data)?, measure::volume("system", system)?]
+            }
             Scope::Budget { bytes, .. } => vec![DiskUse {
                 name: "budget".into(),
                 bytes_used: self.spent.load(Ordering::Relaxed).min(*bytes),
@@ -101,8 +95,7 @@ impl Guard {
     }
 
     pub fn needs_cleaning(&self) -> bool {
-        self.usage()
-            .is_ok_and(|disks| plan::needs_cleaning(&disks[0]))
+        self.usage().is_ok_and(|disks| plan::needs_cleaning(&disks[0]))
     }
 
     /// Measures, and makes room if it must. A step that fails does not stop the others.
@@ -110,9 +103,7 @@ impl Guard {
         let _alone = self.sweeping.lock().await;
         if let Some(docker) = docker
             && self.is_dedicated()
-            && self
-                .usage()
-                .is_ok_and(|disks| disks.iter().any(plan::needs_cleaning))
+            && self.usage().is_ok_and(|disks| disks.iter().any(plan::needs_cleaning))
         {
             prune(docker).await;
         }
@@ -138,10 +129,7 @@ impl Guard {
     /// Returns whether it removed anything.
     fn pass(&self) -> bool {
         let listed = self.caches.iter().flat_map(|cache| {
-            logged(cache.evictable())
-                .into_iter()
-                .flatten()
-                .map(move |item| (cache, item))
+            logged(cache.evictable()).into_iter().flatten().map(move |item| (cache, item))
         });
         let (owners, items): (Vec<_>, Vec<_>) = listed.unzip();
         let size = |item: &Evictable| measure::folder(&item.path);
@@ -157,8 +145,7 @@ impl Guard {
             if logged(owners[index].evict(item)) == Some(true) {
                 tracing::info!(path = %item.path.display(), ?reason, "removed to make room");
                 let spent = self.spent.load(Ordering::Relaxed) + counted();
-                self.spent
-                    .store(spent.saturating_sub(before), Ordering::Relaxed);
+                self.spent.store(spent.saturating_sub(before), Ordering::Relaxed);
                 removed = true;
             }
         }
@@ -171,14 +158,9 @@ impl Guard {
 async fn prune(docker: &Docker) {
     let docker = docker.clone().with_timeout(PRUNE_TIMEOUT);
     let unowned = HashMap::from([("label!", vec![crate::sandbox::BOX_LABEL])]);
-    let unowned = PruneContainersOptionsBuilder::new()
-        .filters(&unowned)
-        .build();
+    let unowned = PruneContainersOptionsBuilder::new().filters(&unowned).build();
     logged(
-        docker
-            .prune_containers(Some(unowned))
-            .await
-            .context("cannot remove stopped containers"),
+        docker.prune_containers(Some(unowned)).await.context("cannot remove stopped containers"),
     );
     logged(
         docker
@@ -189,9 +171,7 @@ async fn prune(docker: &Docker) {
 }
 
 fn logged<T>(result: Result<T>) -> Option<T> {
-    result
-        .inspect_err(|error| tracing::warn!("disk guard: {error:#}"))
-        .ok()
+    result.inspect_err(|error| tracing::warn!("disk guard: {error:#}")).ok()
 }
 
 #[cfg(test)]

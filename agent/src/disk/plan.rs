@@ -18,17 +18,10 @@ pub fn needs_cleaning(disk: &DiskUse) -> bool {
 
 /// Why a box with these volumes must take no job.
 pub fn refusal(data: &DiskUse, system: &DiskUse) -> Option<String> {
-    let full = [data, system]
-        .into_iter()
-        .find_map(|disk| reaches(disk, REFUSE_FROM_PERCENT));
+    let full = [data, system].into_iter().find_map(|disk| reaches(disk, REFUSE_FROM_PERCENT));
     let free = system.bytes_total - system.bytes_used;
-    let cramped = || {
-        format!(
-            "the {} disk has under {} GiB free",
-            system.name,
-            SYSTEM_FREE_BYTES / GIB
-        )
-    };
+    let cramped =
+        || format!("the {} disk has under {} GiB free", system.name, SYSTEM_FREE_BYTES / GIB);
     full.or_else(|| (free < SYSTEM_FREE_BYTES).then(cramped))
 }
 
@@ -100,41 +93,23 @@ mod tests {
         assert!(!needs_cleaning(&disk("data", 69, 69)));
         assert!(needs_cleaning(&disk("data", 70, 0)));
         assert!(needs_cleaning(&disk("data", 0, 70)));
-        assert!(!needs_cleaning(&DiskUse {
-            inodes_total: 0,
-            ..disk("data", 0, 0)
-        }));
+        assert!(!needs_cleaning(&DiskUse { inodes_total: 0, ..disk("data", 0, 0) }));
     }
 
     #[test]
     fn refusal_starts_at_85_percent_on_either_disk() {
         let why = |data: (u64, u64), system: (u64, u64)| {
-            refusal(
-                &disk("data", data.0, data.1),
-                &disk("system", system.0, system.1),
-            )
+            refusal(&disk("data", data.0, data.1), &disk("system", system.0, system.1))
         };
         assert_eq!(why((84, 84), (84, 84)), None);
-        assert_eq!(
-            why((85, 0), (0, 0)).unwrap(),
-            "the data disk has used 85% of its space"
-        );
-        assert_eq!(
-            why((0, 85), (0, 0)).unwrap(),
-            "the data disk has used 85% of its inodes"
-        );
-        assert_eq!(
-            why((0, 0), (0, 99)).unwrap(),
-            "the system disk has used 99% of its inodes"
-        );
+        assert_eq!(why((85, 0), (0, 0)).unwrap(), "the data disk has used 85% of its space");
+        assert_eq!(why((0, 85), (0, 0)).unwrap(), "the data disk has used 85% of its inodes");
+        assert_eq!(why((0, 0), (0, 99)).unwrap(), "the system disk has used 99% of its inodes");
     }
 
     #[test]
     fn only_the_system_disk_needs_10_gib_free() {
-        let small = |name, gib| DiskUse {
-            bytes_total: 40 * GIB,
-            ..disk(name, gib, 0)
-        };
+        let small = |name, gib| DiskUse { bytes_total: 40 * GIB, ..disk(name, gib, 0) };
         assert_eq!(refusal(&small("data", 31), &small("system", 30)), None);
         assert_eq!(
             refusal(&small("data", 0), &small("system", 31)).unwrap(),
@@ -160,10 +135,8 @@ mod tests {
             last_used: now - Duration::from_hours(24 * days),
         });
         let plan = removals(&items, |_| 10 * GIB, now);
-        let plan: Vec<_> = plan
-            .iter()
-            .map(|&(index, why)| (items[index].path.to_str().unwrap(), why))
-            .collect();
+        let plan: Vec<_> =
+            plan.iter().map(|&(index, why)| (items[index].path.to_str().unwrap(), why)).collect();
         assert_eq!(
             plan,
             [

@@ -9,12 +9,8 @@ use super::*;
 struct Files(PathBuf);
 
 fn ages(folder: &Path) -> Vec<u64> {
-    let names = fs::read_dir(folder)
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name());
-    let mut ages: Vec<u64> = names
-        .map(|name| name.to_str().unwrap().parse().unwrap())
-        .collect();
+    let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+    let mut ages: Vec<u64> = names.map(|name| name.to_str().unwrap().parse().unwrap()).collect();
     ages.sort();
     ages
 }
@@ -45,20 +41,13 @@ async fn swept(budget: u64, files: &[u64]) -> Vec<u64> {
         let path = folder.path().join(age.to_string());
         fs::write(&path, &noise).unwrap();
     }
-    let scope = Scope::Budget {
-        folder: folder.path().into(),
-        bytes: budget * MIB,
-    };
+    let scope = Scope::Budget { folder: folder.path().into(), bytes: budget * MIB };
     let guard = Guard::new(scope, vec![Arc::new(Files(folder.path().into()))]);
     guard.sweep(None).await;
     assert_eq!(guard.refusal(), None);
     let left = ages(folder.path());
     guard.sweep(None).await;
-    assert_eq!(
-        ages(folder.path()),
-        left,
-        "a second sweep finds nothing to do"
-    );
+    assert_eq!(ages(folder.path()), left, "a second sweep finds nothing to do");
     left
 }
 
@@ -68,14 +57,10 @@ async fn pruning_spares_the_containers_of_sandboxes_and_tagged_images() {
     let socket = folder.path().join("s");
     let (seen, mut requests) = tokio::sync::mpsc::unbounded_channel();
     let engine = axum::Router::new().fallback(async move |uri: http::Uri| {
-        let url = reqwest::Url::parse("http://docker")
-            .unwrap()
-            .join(&uri.to_string())
-            .unwrap();
+        let url = reqwest::Url::parse("http://docker").unwrap().join(&uri.to_string()).unwrap();
         let filters = url.query_pairs().find(|(key, _)| key == "filters");
         let object = url.path().rsplit('/').nth(1).unwrap().to_owned();
-        seen.send((object, filters.map(|(_, value)| value.into_owned())))
-            .unwrap();
+        seen.send((object, filters.map(|(_, value)| value.into_owned()))).unwrap();
         "{}"
     });
     tokio::spawn(
@@ -84,10 +69,7 @@ async fn pruning_spares_the_containers_of_sandboxes_and_tagged_images() {
 
     prune(&Docker::connect_with_host(&format!("unix://{}", socket.display())).unwrap()).await;
     let unowned = r#"{"label!":["testbed.box"]}"#;
-    assert_eq!(
-        requests.try_recv(),
-        Ok(("containers".into(), Some(unowned.into())))
-    );
+    assert_eq!(requests.try_recv(), Ok(("containers".into(), Some(unowned.into()))));
     assert_eq!(requests.try_recv(), Ok(("images".into(), None)));
 }
 

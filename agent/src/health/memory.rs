@@ -17,10 +17,7 @@ impl Memory {
             let line = meminfo.lines().find_map(|line| line.strip_prefix(field))?;
             Some(1024 * line.split_whitespace().next()?.parse::<u64>().ok()?)
         };
-        Some(Self {
-            free: bytes("MemAvailable:")?,
-            total: bytes("MemTotal:")?,
-        })
+        Some(Self { free: bytes("MemAvailable:")?, total: bytes("MemTotal:")? })
     }
 
     pub fn shortage_now() -> Option<String> {
@@ -42,22 +39,11 @@ mod tests {
     #[test]
     fn what_the_page_cache_holds_is_free() {
         let with = |kib| {
-            Memory::parse(&format!(
-                "MemTotal:  2048 kB\nMemFree: 1 kB\nMemAvailable:   {kib} kB\n"
-            ))
-            .unwrap()
+            Memory::parse(&format!("MemTotal:  2048 kB\nMemFree: 1 kB\nMemAvailable:   {kib} kB\n"))
+                .unwrap()
         };
-        assert_eq!(
-            with(1024),
-            Memory {
-                free: 1 << 20,
-                total: 2 << 20
-            }
-        );
+        assert_eq!(with(1024), Memory { free: 1 << 20, total: 2 << 20 });
         assert_eq!(with(524_288).shortage(), None);
-        assert_eq!(
-            with(524_287).shortage().unwrap(),
-            "only 511 MiB of memory is free"
-        );
+        assert_eq!(with(524_287).shortage().unwrap(), "only 511 MiB of memory is free");
     }
 }

@@ -156,10 +156,8 @@ impl Health {
     /// Runs every check once, whoever would be to blame, and changes nothing.
     pub async fn check(&self, secrets: &Secrets) -> Vec<(&'static str, Result<()>)> {
         let fault = |why: Option<String>| why.map_or(Ok(()), |why| Err(anyhow!(why)));
-        let mut results = vec![
-            ("disk", fault(self.disk.refusal())),
-            ("memory", fault(Memory::shortage_now())),
-        ];
+        let mut results =
+            vec![("disk", fault(self.disk.refusal())), ("memory", fault(Memory::shortage_now()))];
         if let Some(containers) = &self.containers {
             results.push(("docker", fault(containers.docker_fault().await)));
             results.push(("postgres", containers.start_postgres().await));
@@ -256,21 +254,12 @@ mod tests {
     fn postgres_makes_a_box_sick_only_if_it_once_worked() {
         let mut faults = Faults::default();
         let mut after = |works: bool| {
-            faults.postgres = faults.postgres.after(&if works {
-                Ok(())
-            } else {
-                Err(anyhow!("broken"))
-            });
+            faults.postgres =
+                faults.postgres.after(&if works { Ok(()) } else { Err(anyhow!("broken")) });
             faults.first()
         };
-        assert_eq!(
-            [after(false), after(false), after(true)],
-            [None, None, None]
-        );
-        assert_eq!(
-            [after(false), after(false)],
-            [Some("broken".into()), Some("broken".into())]
-        );
+        assert_eq!([after(false), after(false), after(true)], [None, None, None]);
+        assert_eq!([after(false), after(false)], [Some("broken".into()), Some("broken".into())]);
         assert_eq!(after(true), None);
     }
 }

@@ -61,10 +61,7 @@ impl Journal {
         match setup.pragma_query_value(None, "user_version", |row| row.get(0))? {
             0 => setup.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {FORMAT};"))?,
             FORMAT => {}
-            newer => bail!(
-                "{} has format {newer}, which needs a newer testbed",
-                path.display()
-            ),
+            newer => bail!("{} has format {newer}, which needs a newer testbed", path.display()),
         }
         setup.commit()?;
         Ok(Self(Mutex::new(db)))
@@ -72,11 +69,7 @@ impl Journal {
 
     /// Opens an attempt, unless its slot has seen this generation or a later one.
     pub fn admit(&self, assignment: &Assignment) -> Result<Answer> {
-        let Hold {
-            job,
-            slot,
-            generation,
-        } = &assignment.hold;
+        let Hold { job, slot, generation } = &assignment.hold;
         let sql = "INSERT INTO attempts (slot, generation, job, state, assignment)
                    SELECT ?1, ?2, ?3, ?4, ?5
                    WHERE NOT EXISTS (SELECT 1 FROM attempts WHERE slot = ?1 AND generation >= ?2)";
@@ -86,11 +79,7 @@ impl Journal {
             sql,
             params![slot.0, generation.0, job.as_str(), state, assignment],
         )?;
-        Ok(if added {
-            Answer::Applied
-        } else {
-            Answer::Refused
-        })
+        Ok(if added { Answer::Applied } else { Answer::Refused })
     }
 
     /// The only way that an attempt's state changes.
@@ -106,20 +95,9 @@ impl Journal {
         let sql =
             "UPDATE attempts SET state = ?5, run = coalesce(?6, run), ending = coalesce(?7, ending)
                    WHERE slot = ?1 AND generation = ?2 AND job = ?3 AND state = ?4";
-        let Hold {
-            job,
-            slot,
-            generation,
-        } = hold;
-        let values = params![
-            slot.0,
-            generation.0,
-            job.as_str(),
-            json(&expected),
-            json(&next),
-            run,
-            ending
-        ];
+        let Hold { job, slot, generation } = hold;
+        let values =
+            params![slot.0, generation.0, job.as_str(), json(&expected), json(&next), run, ending];
         if self.write(&format!("{next:?}"), sql, values)? {
             Ok(Answer::Applied)
         } else {
@@ -130,26 +108,16 @@ impl Journal {
     /// Records a sandbox that is about to be made, as a spare of `slot`.
     pub fn add_sandbox(&self, id: &SandboxId, slot: testbed_protocol::SlotId) -> Result<()> {
         let sql = "INSERT INTO sandboxes (id, slot) VALUES (?1, ?2)";
-        self.write("add sandbox", sql, params![id.as_str(), slot.0])
-            .map(drop)
+        self.write("add sandbox", sql, params![id.as_str(), slot.0]).map(drop)
     }
 
     /// Gives a spare of its slot to an attempt that is preparing, which then owes its removal.
     pub fn take_sandbox(&self, id: &SandboxId, hold: &Hold) -> Result<Answer> {
         let sql = "UPDATE sandboxes SET generation = ?2 WHERE id = ?5 AND slot = ?1 AND generation IS NULL
                    AND EXISTS (SELECT 1 FROM attempts WHERE slot = ?1 AND generation = ?2 AND job = ?3 AND state = ?4)";
-        let Hold {
-            job,
-            slot,
-            generation,
-        } = hold;
-        let values = params![
-            slot.0,
-            generation.0,
-            job.as_str(),
-            json(&State::Preparing),
-            id.as_str()
-        ];
+        let Hold { job, slot, generation } = hold;
+        let values =
+            params![slot.0, generation.0, job.as_str(), json(&State::Preparing), id.as_str()];
         if self.write("take sandbox", sql, values)? {
             Ok(Answer::Applied)
         } else {
@@ -159,34 +127,19 @@ impl Journal {
 
     /// Records that nothing is left of a sandbox.
     pub fn drop_sandbox(&self, id: &SandboxId) -> Result<()> {
-        self.write(
-            "drop sandbox",
-            "DELETE FROM sandboxes WHERE id = ?1",
-            [id.as_str()],
-        )
-        .map(drop)
+        self.write("drop sandbox", "DELETE FROM sandboxes WHERE id = ?1", [id.as_str()]).map(drop)
     }
 
     /// Forgets the finished attempts of `hold`'s slot that lie far behind it.
     pub fn prune(&self, hold: &Hold) -> Result<()> {
         let sql = "DELETE FROM attempts WHERE slot = ?1 AND generation < ?2 AND state = ?3";
         let oldest = hold.generation.0.saturating_sub(HISTORY);
-        self.write(
-            "prune",
-            sql,
-            params![hold.slot.0, oldest, json(&State::Done)],
-        )
-        .map(drop)
+        self.write("prune", sql, params![hold.slot.0, oldest, json(&State::Done)]).map(drop)
     }
 
     pub fn row(&self, hold: &Hold) -> Result<Option<Row>> {
         let filter = "slot = ?1 AND generation = ?2 AND job = ?3";
-        Ok(self
-            .rows(
-                filter,
-                params![hold.slot.0, hold.generation.0, hold.job.as_str()],
-            )?
-            .pop())
+        Ok(self.rows(filter, params![hold.slot.0, hold.generation.0, hold.job.as_str()])?.pop())
     }
 
     /// Every attempt that is not done.
@@ -196,18 +149,11 @@ impl Journal {
 
     pub fn has_quarantined(&self) -> Result<bool> {
         let sql = "SELECT 1 FROM attempts WHERE state = ?1 LIMIT 1";
-        Ok(self
-            .db()
-            .query_row(sql, [json(&State::Quarantined)], |_| Ok(()))
-            .optional()?
-            .is_some())
+        Ok(self.db().query_row(sql, [json(&State::Quarantined)], |_| Ok(())).optional()?.is_some())
     }
 
     pub fn sandboxes_of(&self, hold: &Hold) -> Result<Vec<SandboxId>> {
-        self.sandboxes(
-            "slot = ?1 AND generation = ?2",
-            params![hold.slot.0, hold.generation.0],
-        )
+        self.sandboxes("slot = ?1 AND generation = ?2", params![hold.slot.0, hold.generation.0])
     }
 
     pub fn spares(&self) -> Result<Vec<SandboxId>> {
@@ -227,11 +173,7 @@ impl Journal {
     }
 
     fn refusal(&self, hold: &Hold) -> Result<Answer> {
-        Ok(if self.row(hold)?.is_some() {
-            Answer::Refused
-        } else {
-            Answer::Missing
-        })
+        Ok(if self.row(hold)?.is_some() { Answer::Refused } else { Answer::Missing })
     }
 
     fn rows(&self, filter: &str, values: impl Params) -> Result<Vec<Row>> {
@@ -253,9 +195,8 @@ impl Journal {
 
     fn sandboxes(&self, filter: &str, values: impl Params) -> Result<Vec<SandboxId>> {
         let db = self.db();
-        let mut query = db.prepare_cached(&format!(
-            "SELECT id FROM sandboxes WHERE {filter} ORDER BY id"
-        ))?;
+        let mut query =
+            db.prepare_cached(&format!("SELECT id FROM sandboxes WHERE {filter} ORDER BY id"))?;
         let ids = query.query_and_then(values, |row| Ok(row.get::<_, String>(0)?.try_into()?));
         ids?.collect()
     }

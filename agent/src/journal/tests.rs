@@ -8,22 +8,10 @@ use testbed_protocol::{Generation, Outcome, SlotId, Ticket};
 use super::State::*;
 use super::*;
 
-const STATES: [State; 7] = [
-    Admitted,
-    Preparing,
-    Starting,
-    Running,
-    Cleaning,
-    Done,
-    Quarantined,
-];
+const STATES: [State; 7] = [Admitted, Preparing, Starting, Running, Cleaning, Done, Quarantined];
 
 fn hold(job: &str, slot: u8, generation: u64) -> Hold {
-    Hold {
-        job: job.parse().unwrap(),
-        slot: SlotId(slot),
-        generation: Generation(generation),
-    }
+    Hold { job: job.parse().unwrap(), slot: SlotId(slot), generation: Generation(generation) }
 }
 
 fn subject() -> Hold {
@@ -76,11 +64,7 @@ fn moves() -> [Move; 6] {
 
 /// Admits `hold` and takes it to `state`, with a sandbox named for its job once it can have one.
 fn bring(journal: &Journal, hold: &Hold, state: State) {
-    let last = if state == Quarantined {
-        Move::Quarantine
-    } else {
-        Move::Finish
-    };
+    let last = if state == Quarantined { Move::Quarantine } else { Move::Finish };
     let path = [
         Move::Prepare,
         start(hold.job.as_str()),
@@ -88,15 +72,8 @@ fn bring(journal: &Journal, hold: &Hold, state: State) {
         clean(Outcome::Exited { code: 3 }),
         last,
     ];
-    assert_eq!(
-        journal.admit(&assignment(hold.clone())).unwrap(),
-        Answer::Applied
-    );
-    for (from, step) in STATES
-        .into_iter()
-        .zip(path)
-        .take_while(|(from, _)| *from != state)
-    {
+    assert_eq!(journal.admit(&assignment(hold.clone())).unwrap(), Answer::Applied);
+    for (from, step) in STATES.into_iter().zip(path).take_while(|(from, _)| *from != state) {
         assert_eq!(journal.advance(hold, from, step).unwrap(), Answer::Applied);
         if from == Admitted {
             let id = sandbox(hold.job.as_str());
@@ -114,26 +91,15 @@ fn fixture(state: State) -> Journal {
         bring(&journal, &hold, state);
     }
     journal.add_sandbox(&sandbox("spare"), SlotId(0)).unwrap();
-    journal
-        .add_sandbox(&sandbox("other-spare"), SlotId(1))
-        .unwrap();
+    journal.add_sandbox(&sandbox("other-spare"), SlotId(1)).unwrap();
     journal
 }
 
 fn cells(journal: &Journal) -> BTreeMap<String, Value> {
     let (db, mut cells) = (journal.db(), BTreeMap::new());
-    for (table, key) in [
-        ("attempts", "slot || '.' || generation"),
-        ("sandboxes", "id"),
-    ] {
-        let mut query = db
-            .prepare(&format!("SELECT {key}, * FROM {table}"))
-            .unwrap();
-        let names: Vec<_> = query
-            .column_names()
-            .into_iter()
-            .map(str::to_owned)
-            .collect();
+    for (table, key) in [("attempts", "slot || '.' || generation"), ("sandboxes", "id")] {
+        let mut query = db.prepare(&format!("SELECT {key}, * FROM {table}")).unwrap();
+        let names: Vec<_> = query.column_names().into_iter().map(str::to_owned).collect();
         let mut rows = query.query([]).unwrap();
         while let Some(row) = rows.next().unwrap() {
             let key: String = row.get(0).unwrap();
@@ -153,11 +119,7 @@ fn effect<T>(journal: &Journal, write: impl FnOnce(&Journal) -> Result<T>) -> (T
     let names: std::collections::BTreeSet<_> = before.keys().chain(after.keys()).collect();
     (
         answer,
-        names
-            .into_iter()
-            .filter(|name| before.get(*name) != after.get(*name))
-            .cloned()
-            .collect(),
+        names.into_iter().filter(|name| before.get(*name) != after.get(*name)).cloned().collect(),
     )
 }
 
@@ -194,20 +156,12 @@ fn every_state_against_every_move() {
                 (_, Move::Clean(_)) => &["0.5 ending", "0.5 state"],
                 _ => &["0.5 state"],
             };
-            let (answer, cells) = effect(&journal, |journal| {
-                journal.advance(&subject(), state, step.clone())
-            });
-            let expected = if next.is_some() {
-                Answer::Applied
-            } else {
-                Answer::Refused
-            };
+            let (answer, cells) =
+                effect(&journal, |journal| journal.advance(&subject(), state, step.clone()));
+            let expected = if next.is_some() { Answer::Applied } else { Answer::Refused };
             assert_eq!(answer, expected, "{state:?} {step:?}");
             assert_eq!(cells, changed, "{state:?} {step:?}");
-            assert_eq!(
-                journal.row(&subject()).unwrap().unwrap().state,
-                next.unwrap_or(state)
-            );
+            assert_eq!(journal.row(&subject()).unwrap().unwrap().state, next.unwrap_or(state));
         }
     }
 }
@@ -250,17 +204,12 @@ fn a_writer_with_another_lease_finds_nothing() {
 fn a_slot_admits_only_a_higher_generation() {
     let journal = fixture(Done);
     for old in [subject(), hold("late", 0, 5), hold("late", 0, 3)] {
-        assert_unchanged(&journal, Answer::Refused, |journal| {
-            journal.admit(&assignment(old))
-        });
+        assert_unchanged(&journal, Answer::Refused, |journal| journal.admit(&assignment(old)));
     }
     for (new, key) in [(hold("next", 0, 6), "0.6 "), (hold("first", 2, 1), "2.1 ")] {
         let (answer, cells) = effect(&journal, |journal| journal.admit(&assignment(new)));
         assert_eq!(answer, Answer::Applied);
-        assert!(
-            cells.len() == 7 && cells.iter().all(|cell| cell.starts_with(key)),
-            "{cells:?}"
-        );
+        assert!(cells.len() == 7 && cells.iter().all(|cell| cell.starts_with(key)), "{cells:?}");
     }
 }
 
@@ -278,8 +227,7 @@ fn only_a_preparing_attempt_takes_a_sandbox_and_only_its_own_slots_spare() {
             _ => (Answer::Refused, vec![]),
         };
         assert_eq!(
-            effect(&journal, |journal| journal
-                .take_sandbox(&sandbox("spare"), &subject())),
+            effect(&journal, |journal| journal.take_sandbox(&sandbox("spare"), &subject())),
             expected
         );
     }
@@ -287,9 +235,7 @@ fn only_a_preparing_attempt_takes_a_sandbox_and_only_its_own_slots_spare() {
 
 #[test]
 fn a_late_writer_cannot_undo_a_stop() {
-    let timed_out = Outcome::TimedOut {
-        limit: std::time::Duration::from_secs(1),
-    };
+    let timed_out = Outcome::TimedOut { limit: std::time::Duration::from_secs(1) };
     let failed = Outcome::lost(&anyhow::anyhow!("late"));
     for (state, stop, late) in [
         (Starting, Outcome::Cancelled, Move::Run),
@@ -298,9 +244,7 @@ fn a_late_writer_cannot_undo_a_stop() {
     ] {
         let journal = fixture(state);
         assert_eq!(
-            journal
-                .advance(&subject(), state, clean(stop.clone()))
-                .unwrap(),
+            journal.advance(&subject(), state, clean(stop.clone())).unwrap(),
             Answer::Applied
         );
         assert_unchanged(&journal, Answer::Refused, |journal| {
@@ -320,40 +264,26 @@ fn a_late_writer_cannot_undo_a_stop() {
 fn reads_see_their_own_rows_alone() {
     for state in STATES {
         let journal = fixture(state);
-        assert_eq!(
-            journal.unfinished().unwrap().len(),
-            if state == Done { 0 } else { 3 }
-        );
+        assert_eq!(journal.unfinished().unwrap().len(), if state == Done { 0 } else { 3 });
         assert_eq!(journal.has_quarantined().unwrap(), state == Quarantined);
     }
     let journal = fixture(Running);
-    assert_eq!(
-        journal.sandboxes_of(&subject()).unwrap(),
-        [sandbox("subject")]
-    );
-    assert_eq!(
-        journal.spares().unwrap(),
-        [sandbox("other-spare"), sandbox("spare")]
-    );
+    assert_eq!(journal.sandboxes_of(&subject()).unwrap(), [sandbox("subject")]);
+    assert_eq!(journal.spares().unwrap(), [sandbox("other-spare"), sandbox("spare")]);
     assert_eq!(journal.all_sandboxes().unwrap().len(), 5);
-    let ((), cells) = effect(&journal, |journal| {
-        journal.drop_sandbox(&sandbox("subject"))
-    });
+    let ((), cells) = effect(&journal, |journal| journal.drop_sandbox(&sandbox("subject")));
     assert_eq!(cells, ["subject generation", "subject id", "subject slot"]);
 }
 
 #[test]
 fn pruning_forgets_only_what_is_done_and_far_behind_on_that_slot() {
     for state in STATES {
-        let ((), cells) = effect(&fixture(state), |journal| {
-            journal.prune(&hold("new", 0, 5 + HISTORY))
-        });
+        let ((), cells) =
+            effect(&fixture(state), |journal| journal.prune(&hold("new", 0, 5 + HISTORY)));
         assert_eq!(cells.len(), if state == Done { 7 } else { 0 });
         assert!(cells.iter().all(|cell| cell.starts_with("0.4 ")));
     }
-    let ((), cells) = effect(&fixture(Done), |journal| {
-        journal.prune(&hold("new", 2, 9 * HISTORY))
-    });
+    let ((), cells) = effect(&fixture(Done), |journal| journal.prune(&hold("new", 2, 9 * HISTORY)));
     assert!(cells.is_empty());
 }
 
@@ -366,15 +296,6 @@ fn it_opens_again_and_refuses_a_newer_format() {
     let before = journal.unfinished().unwrap();
     assert!(before[0].run.is_some() && before[0].ending.is_some());
     assert_eq!(Journal::open(&path).unwrap().unfinished().unwrap(), before);
-    journal
-        .db()
-        .pragma_update(None, "user_version", FORMAT + 1)
-        .unwrap();
-    assert!(
-        Journal::open(&path)
-            .err()
-            .unwrap()
-            .to_string()
-            .contains("needs a newer testbed")
-    );
+    journal.db().pragma_update(None, "user_version", FORMAT + 1).unwrap();
+    assert!(Journal::open(&path).err().unwrap().to_string().contains("needs a newer testbed"));
 }

@@ -14,30 +14,17 @@ use crate::sandbox::{HOME, Launch, Role, Sandbox, Step, WORKSPACE, remove_tree};
 
 impl<R: Requester> Builder<'_, R> {
     pub async fn build(&self, recipe: &Recipe<'_>, key: &str) -> Result<Pin> {
-        let Layers {
-            shelf,
-            store,
-            sandboxes,
-            ..
-        } = self.layers;
+        let Layers { shelf, store, sandboxes, .. } = self.layers;
         self.requester.note(&recipe.title);
         let secrets = match recipe.uses_secrets {
-            true => self
-                .secrets
-                .get_or_try_init(|| self.requester.secrets())
-                .await?
-                .clone(),
+            true => self.secrets.get_or_try_init(|| self.requester.secrets()).await?.clone(),
             false => Vec::new(),
         };
         if recipe.uses_store {
             self.fetch(recipe, &secrets).await?;
         }
         let scope = store::scope(&self.request);
-        let generations = if recipe.uses_store {
-            store.current(&scope)
-        } else {
-            Vec::new()
-        };
+        let generations = if recipe.uses_store { store.current(&scope) } else { Vec::new() };
         let sandbox = self.sandbox(recipe, &generations).await?;
         let step = recipe.step(&self.request, Role::Command);
         let outcome = self.run(&sandbox, recipe, step, &secrets).await?;
@@ -63,9 +50,7 @@ impl<R: Requester> Builder<'_, R> {
         // Hooks that an install script wrote there would show through the job's own repository.
         remove_tree(&made.join(WORKSPACE).join(".git")).await?;
         let inputs = recipe.inputs.iter().flat_map(|inputs| inputs.iter());
-        let inputs = inputs
-            .map(|(path, input)| (path.to_owned(), input.hash))
-            .collect();
+        let inputs = inputs.map(|(path, input)| (path.to_owned(), input.hash)).collect();
         let inspect = move || {
             inspect::remove_inputs(&made.join(WORKSPACE), inputs)?;
             inspect::refuse_secrets(&made, &secrets)
@@ -76,12 +61,9 @@ impl<R: Requester> Builder<'_, R> {
 
     /// Adds the recipe's packages to the shared store. This sandbox runs no package's code.
     async fn fetch(&self, recipe: &Recipe<'_>, secrets: &Secrets) -> Result<()> {
-        let Layers {
-            store, sandboxes, ..
-        } = self.layers;
+        let Layers { store, sandboxes, .. } = self.layers;
         if store.is_busy() {
-            self.requester
-                .note("waiting for another job that is filling the pnpm store");
+            self.requester.note("waiting for another job that is filling the pnpm store");
         }
         let scope = store::scope(&self.request);
         let writer = store.writer(&scope).await;
@@ -99,17 +81,12 @@ impl<R: Requester> Builder<'_, R> {
             Outcome::Exited { code: 0 } => {}
             // Perhaps it needed the project's pnpmfile. The install has that, and the last word.
             Outcome::Exited { .. } => {
-                self.requester
-                    .note("could not fill the shared pnpm store; installing without it");
+                self.requester.note("could not fill the shared pnpm store; installing without it");
                 return Ok(());
             }
             other => return Err(failure(recipe, other).into()),
         }
-        store::move_links(
-            &fetched,
-            &dropped.path().join(store::MOUNT),
-            sandboxes.owner(),
-        )?;
+        store::move_links(&fetched, &dropped.path().join(store::MOUNT), sandboxes.owner())?;
         let secrets = secrets.clone();
         spawn_blocking(move || inspect::refuse_secrets(&fetched, &secrets)).await??;
         writer.commit(draft, below, !sandboxes.can_mount()).await
@@ -128,10 +105,7 @@ impl<R: Requester> Builder<'_, R> {
         let sandbox = self.requester.fresh(job.spec()).await?;
         ensure!(
             sandbox.image_digest() == job.image_digest(),
-            Problem::new(
-                "the image was replaced while the job was being set up",
-                "run it again"
-            )
+            Problem::new("the image was replaced while the job was being set up", "run it again")
         );
         if let Some(inputs) = recipe.inputs {
             let workspace = sandbox.upper(WORKSPACE)?;
@@ -144,9 +118,7 @@ impl<R: Requester> Builder<'_, R> {
             sandbox.mount(HOME, &homes(&recipe.below)).await?;
         }
         if recipe.uses_store {
-            sandbox
-                .mount(store::MOUNT, &store::lowers(generations))
-                .await?;
+            sandbox.mount(store::MOUNT, &store::lowers(generations)).await?;
         }
         Ok(sandbox)
     }
@@ -161,17 +133,11 @@ impl<R: Requester> Builder<'_, R> {
         let given = self.request.env;
         let on_host = sandbox.container().is_none();
         let inherited = given.inherited.iter().filter(|_| on_host);
-        let mut env: Vec<_> = inherited
-            .chain(&given.setup)
-            .map(|(name, value)| variable(name, value))
-            .collect();
+        let mut env: Vec<_> =
+            inherited.chain(&given.setup).map(|(name, value)| variable(name, value)).collect();
         env.extend(recipe.env.iter().cloned());
-        let launch = Launch {
-            steps: vec![step],
-            env,
-            secrets: secrets.clone(),
-            ..Launch::default()
-        };
+        let launch =
+            Launch { steps: vec![step], env, secrets: secrets.clone(), ..Launch::default() };
         sandbox.start(launch).await?;
         // If it has ended already, its outcome says how.
         sandbox.close_stdin().await.ok();
@@ -191,23 +157,16 @@ fn failure(Recipe { title, hint, .. }: &Recipe, outcome: Outcome) -> Problem {
             Problem::new(format!("{title} failed with exit status {code}"), hint)
         }
         Outcome::TimedOut { limit } => Problem::new(
-            format!(
-                "{title} took longer than {}",
-                humantime::format_duration(limit)
-            ),
+            format!("{title} took longer than {}", humantime::format_duration(limit)),
             "if it does not hang, raise `[setup] timeout` in testbed.toml",
         ),
         Outcome::OutOfMemory { limit } => Problem::new(
-            format!(
-                "{title} passed the slot's memory limit of {} MiB",
-                limit / MIB
-            ),
+            format!("{title} passed the slot's memory limit of {} MiB", limit / MIB),
             "a heavy slot has more: run once with `--heavy`",
         ),
         Outcome::Cancelled => Problem::plain(format!("{title} was stopped")),
-        Outcome::SetupFailed { problem } | Outcome::Lost { problem } => Problem {
-            message: format!("{title} failed: {problem}"),
-            ..problem
-        },
+        Outcome::SetupFailed { problem } | Outcome::Lost { problem } => {
+            Problem { message: format!("{title} failed: {problem}"), ..problem }
+        }
     }
 }

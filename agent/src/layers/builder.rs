@@ -37,8 +37,7 @@ impl<R: Requester> Builder<'_, R> {
         }
         let turn = self.layers.turn(&key);
         if turn.try_lock().is_err() {
-            self.requester
-                .note(&format!("waiting for another job that is {}", recipe.title));
+            self.requester.note(&format!("waiting for another job that is {}", recipe.title));
         }
         let _turn = turn.lock().await;
         match shelf.get(&key) {
@@ -50,11 +49,8 @@ impl<R: Requester> Builder<'_, R> {
     /// As [`Self::layer`], for one that a job can do without.
     pub async fn optional_layer(&self, recipe: &Recipe<'_>) -> Option<Pin> {
         let key = recipe.key(&self.request);
-        let failed = self
-            .layers
-            .failures()
-            .get(&key)
-            .is_some_and(|at| at.elapsed() < RETRY_OPTIONAL);
+        let failed =
+            self.layers.failures().get(&key).is_some_and(|at| at.elapsed() < RETRY_OPTIONAL);
         let problem = match failed {
             true => format!("{} failed a moment ago", recipe.title),
             false => match self.layer(recipe).await {
@@ -67,10 +63,7 @@ impl<R: Requester> Builder<'_, R> {
                 }
             },
         };
-        self.requester.note(&format!(
-            "{problem}; going on without them ({})",
-            recipe.hint
-        ));
+        self.requester.note(&format!("{problem}; going on without them ({})", recipe.hint));
         None
     }
 
@@ -79,9 +72,7 @@ impl<R: Requester> Builder<'_, R> {
     pub async fn layer_or_step(&self, recipe: &Recipe<'_>) -> Result<Prepared> {
         let Request { spec, sandbox, .. } = self.request;
         if self.layers.sandboxes.has_fixed_path(sandbox.spec()) {
-            return self
-                .attach(self.layer(recipe).await?, Vec::new(), false)
-                .await;
+            return self.attach(self.layer(recipe).await?, Vec::new(), false).await;
         }
         ensure!(
             spec.setup.secrets.is_empty(),
@@ -138,20 +129,10 @@ impl<R: Requester> Builder<'_, R> {
             } else {
                 Vec::new()
             };
-            sandbox
-                .mount(
-                    store::MOUNT,
-                    &[vec![links], store::lowers(&shared)].concat(),
-                )
-                .await?;
+            sandbox.mount(store::MOUNT, &[vec![links], store::lowers(&shared)].concat()).await?;
             pins.extend(shared);
         }
-        Ok(Prepared {
-            key: Some(key),
-            lowers,
-            pins: Pins(pins),
-            ..Prepared::default()
-        })
+        Ok(Prepared { key: Some(key), lowers, pins: Pins(pins), ..Prepared::default() })
     }
 }
 

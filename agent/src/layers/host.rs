@@ -15,8 +15,7 @@ const SETTINGS: [&str; 3] = ["node_env", "npm_config_", "pnpm_config_"];
 pub fn find(caller: &Caller, program: &str) -> Option<PathBuf> {
     let paths = std::env::split_paths(caller.get("PATH")?).map(|folder| folder.join(program));
     let runs = |path: &PathBuf| {
-        path.metadata()
-            .is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+        path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
     };
     paths.filter(|path| path.is_absolute()).find(runs)
 }
@@ -24,9 +23,7 @@ pub fn find(caller: &Caller, program: &str) -> Option<PathBuf> {
 /// The words of a shell command that could name a program.
 pub fn programs(command: &str) -> Vec<&str> {
     let words = command.split(|it: char| !(it.is_alphanumeric() || "-_.+".contains(it)));
-    let mut words: Vec<&str> = words
-        .filter(|word| word.starts_with(char::is_alphabetic))
-        .collect();
+    let mut words: Vec<&str> = words.filter(|word| word.starts_with(char::is_alphabetic)).collect();
     words.sort_unstable();
     words.dedup();
     words
@@ -37,17 +34,12 @@ pub fn describe(caller: &Caller, programs: &[&str]) -> String {
     let mut text = String::new();
     let programs = programs.iter().filter_map(|program| find(caller, program));
     for file in programs.chain([home(caller).join(".npmrc")]) {
-        let stamp = file
-            .metadata()
-            .ok()
-            .map(|it| (it.ino(), it.len(), it.mtime(), it.mtime_nsec()));
+        let stamp =
+            file.metadata().ok().map(|it| (it.ino(), it.len(), it.mtime(), it.mtime_nsec()));
         writeln!(text, "{stamp:?}").ok();
     }
     for (name, value) in caller {
-        if SETTINGS
-            .iter()
-            .any(|setting| name.to_lowercase().starts_with(setting))
-        {
+        if SETTINGS.iter().any(|setting| name.to_lowercase().starts_with(setting)) {
             writeln!(text, "{name}={value:?}").ok();
         }
     }
@@ -56,16 +48,9 @@ pub fn describe(caller: &Caller, programs: &[&str]) -> String {
 
 /// The store that pnpm uses for a project in the caller's home.
 pub fn pnpm_store(caller: &Caller) -> PathBuf {
-    let folder = |name: &str| {
-        caller
-            .get(name)
-            .map(PathBuf::from)
-            .filter(|path| path.is_absolute())
-    };
+    let folder = |name: &str| caller.get(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let data = folder("XDG_DATA_HOME").unwrap_or_else(|| home(caller).join(".local/share"));
-    let default = folder("PNPM_HOME")
-        .unwrap_or_else(|| data.join("pnpm"))
-        .join("store");
+    let default = folder("PNPM_HOME").unwrap_or_else(|| data.join("pnpm")).join("store");
     (folder("pnpm_config_store_dir").or(folder("npm_config_store_dir"))).unwrap_or(default)
 }
 

@@ -37,11 +37,7 @@ impl Inputs {
     /// Adds the tree's files as they are, in place of any stand-in.
     pub fn copy(&mut self, entries: Vec<&Entry>) {
         for entry in entries.into_iter().filter(|it| it.mode != Mode::Folder) {
-            let input = Input {
-                mode: entry.mode,
-                hash: *entry.hash.as_bytes(),
-                stand_in: None,
-            };
+            let input = Input { mode: entry.mode, hash: *entry.hash.as_bytes(), stand_in: None };
             self.0.insert(entry.path.as_path().to_owned(), input);
         }
     }
@@ -73,9 +69,7 @@ impl Inputs {
     /// Writes the files into the empty `folder`.
     pub fn write(&self, tree: &Tree, folder: &Path, owner: Option<(u32, u32)>) -> Result<()> {
         let is_copied = |input: &Input| input.stand_in.is_none();
-        tree.copy_only(folder, |entry| {
-            self.0.get(entry.path.as_path()).is_some_and(is_copied)
-        })?;
+        tree.copy_only(folder, |entry| self.0.get(entry.path.as_path()).is_some_and(is_copied))?;
         for (path, input) in self.iter() {
             if let Some(bytes) = &input.stand_in {
                 let target = folder.join(path);
@@ -231,10 +225,7 @@ pub fn join(folder: &Path, relative: impl AsRef<Path>) -> Option<PathBuf> {
 }
 
 fn named<'a>(tree: &'a Tree, names: &[&str]) -> impl Iterator<Item = &'a Entry> {
-    let entries = (!names.is_empty())
-        .then(|| tree.entries())
-        .into_iter()
-        .flatten();
+    let entries = (!names.is_empty()).then(|| tree.entries()).into_iter().flatten();
     entries.filter(move |entry| has_name(entry.path.as_bytes(), names))
 }
 

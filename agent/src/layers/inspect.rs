@@ -31,9 +31,7 @@ pub fn remove_inputs(workspace: &Path, mut inputs: BTreeMap<PathBuf, [u8; 32]>) 
         if entry.file_type().is_dir() {
             // It stays if set-up put something in it.
             fs::remove_dir(entry.path()).ok();
-        } else if inputs
-            .get(path)
-            .is_some_and(|before| hash(entry).is_ok_and(|now| now == *before))
+        } else if inputs.get(path).is_some_and(|before| hash(entry).is_ok_and(|now| now == *before))
         {
             fs::remove_file(entry.path())?;
             inputs.remove(path);
@@ -54,9 +52,7 @@ pub fn remove_inputs(workspace: &Path, mut inputs: BTreeMap<PathBuf, [u8; 32]>) 
 }
 
 fn hash(entry: &DirEntry) -> Result<blake3::Hash> {
-    Ok(blake3::Hasher::new()
-        .update_reader(contents(entry)?)?
-        .finalize())
+    Ok(blake3::Hasher::new().update_reader(contents(entry)?)?.finalize())
 }
 
 /// A file's bytes or a link's target. A pipe or a device has none.
@@ -75,9 +71,7 @@ fn contents(entry: &DirEntry) -> std::io::Result<Box<dyn Read>> {
 pub fn refuse_secrets(folder: &Path, secrets: &[(String, SecretString)]) -> Result<()> {
     let forms = secrets.iter().flat_map(|(name, value)| {
         let forms = forms::of(value.expose_secret()).into_iter();
-        forms
-            .filter(|form| form.len() >= SHORTEST_SECRET)
-            .map(move |form| (name, form))
+        forms.filter(|form| form.len() >= SHORTEST_SECRET).map(move |form| (name, form))
     });
     let (names, forms): (Vec<_>, Vec<_>) = forms.unzip();
     if forms.is_empty() {
@@ -137,19 +131,12 @@ mod tests {
     }
 
     fn inputs(paths: &[&str]) -> BTreeMap<PathBuf, [u8; 32]> {
-        paths
-            .iter()
-            .map(|path| (path.into(), blake3::hash(b"source").into()))
-            .collect()
+        paths.iter().map(|path| (path.into(), blake3::hash(b"source").into())).collect()
     }
 
     #[test]
     fn only_what_set_up_made_stays() {
-        let made = folder(&[
-            ("a/lock", b"source"),
-            ("a/made", b""),
-            ("b/c/lock", b"source"),
-        ]);
+        let made = folder(&[("a/lock", b"source"), ("a/made", b""), ("b/c/lock", b"source")]);
         remove_inputs(made.path(), inputs(&["a/lock", "b/c/lock"])).unwrap();
         let left = WalkDir::new(made.path()).min_depth(1).into_iter();
         let left: Vec<_> = left.map(|entry| entry.unwrap().into_path()).collect();
@@ -163,10 +150,7 @@ mod tests {
         symlink(outside.path(), made.path().join("linked")).unwrap();
         for path in ["edited", "removed", "linked/lock"] {
             let error = remove_inputs(made.path(), inputs(&[path])).unwrap_err();
-            assert_eq!(
-                error.to_string(),
-                format!("set-up changed the source file {path}")
-            );
+            assert_eq!(error.to_string(), format!("set-up changed the source file {path}"));
         }
         assert!(outside.path().join("lock").exists());
     }
@@ -174,10 +158,7 @@ mod tests {
     #[test]
     fn a_secret_is_found_wherever_it_lies_and_is_never_quoted() {
         const TOKEN: &str = "npm_s3cr3t-t0k3n";
-        let secrets = [
-            ("PORT".into(), "5432".into()),
-            ("TOKEN".into(), TOKEN.into()),
-        ];
+        let secrets = [("PORT".into(), "5432".into()), ("TOKEN".into(), TOKEN.into())];
         let across_chunks = [&vec![b'x'; CHUNK_BYTES as usize - 5], TOKEN.as_bytes()].concat();
         let in_a_link = folder(&[]);
         symlink(TOKEN, in_a_link.path().join("link")).unwrap();
@@ -187,18 +168,9 @@ mod tests {
             folder(&[(&format!("cache/{TOKEN}/file"), b"")]),
             in_a_link,
         ] {
-            let message = refuse_secrets(leak.path(), &secrets)
-                .unwrap_err()
-                .to_string();
-            assert!(
-                message.contains("the secret TOKEN") && !message.contains(TOKEN),
-                "{message}"
-            );
+            let message = refuse_secrets(leak.path(), &secrets).unwrap_err().to_string();
+            assert!(message.contains("the secret TOKEN") && !message.contains(TOKEN), "{message}");
         }
-        refuse_secrets(
-            folder(&[("config", b"port 5432, ${TOKEN}")]).path(),
-            &secrets,
-        )
-        .unwrap();
+        refuse_secrets(folder(&[("config", b"port 5432, ${TOKEN}")]).path(), &secrets).unwrap();
     }
 }

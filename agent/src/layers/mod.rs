@@ -105,10 +105,7 @@ impl Layers {
         Ok(Self {
             shelf: Shelf::open(data.join("layers"))?,
             store: Store::open(data.join(store::MOUNT), owner)?,
-            turbo: TurboCache {
-                folder: data.join("turbo"),
-                owner,
-            },
+            turbo: TurboCache { folder: data.join("turbo"), owner },
             sandboxes,
             plans: Plans::default(),
             turns: Mutex::default(),
@@ -122,39 +119,23 @@ impl Layers {
         request: Request<'_>,
         requester: &impl Requester,
     ) -> Result<Prepared> {
-        let Request {
-            tree,
-            spec,
-            sandbox,
-            ..
-        } = request;
+        let Request { tree, spec, sandbox, .. } = request;
         let mut prepared = match spec.setup.enabled {
             true => self.install(request, requester).await?,
             false => Prepared::default(),
         };
-        let uses_turbo = ["turbo.json", "turbo.jsonc"]
-            .iter()
-            .any(|file| tree.get(file).is_some());
+        let uses_turbo = ["turbo.json", "turbo.jsonc"].iter().any(|file| tree.get(file).is_some());
         // turbo stores a task's log unmasked, and the cache outlives the job.
         let may_share = spec.setup.turbo_cache && spec.secrets.is_empty();
         if uses_turbo && may_share && self.sandboxes.can_bind(sandbox.spec()) {
-            prepared
-                .env
-                .push(variable("TURBO_CACHE_DIR", self.turbo.attach(&request)?));
+            prepared.env.push(variable("TURBO_CACHE_DIR", self.turbo.attach(&request)?));
         }
         Ok(prepared)
     }
 
     async fn install(&self, request: Request<'_>, requester: &impl Requester) -> Result<Prepared> {
-        let plan = self
-            .plans
-            .get(request.project, &request.spec.setup, request.tree)?;
-        let builder = Builder {
-            layers: self,
-            request,
-            requester,
-            secrets: Default::default(),
-        };
+        let plan = self.plans.get(request.project, &request.spec.setup, request.tree)?;
+        let builder = Builder { layers: self, request, requester, secrets: Default::default() };
         match &plan.install {
             Install::Nothing => Ok(Prepared::default()),
             Install::Node(project) => project.prepare(&plan.inputs, &builder).await,
@@ -175,11 +156,7 @@ impl Layers {
 
     /// Pins again what a job of an earlier agent still uses.
     pub fn pin(&self, names: &[String]) -> Pins {
-        let pin = |name: &String| {
-            self.shelf
-                .get(name)
-                .or_else(|| self.store.shelf().get(name))
-        };
+        let pin = |name: &String| self.shelf.get(name).or_else(|| self.store.shelf().get(name));
         Pins(names.iter().filter_map(pin).collect())
     }
 
@@ -203,27 +180,12 @@ impl Layers {
 
 impl Cache for Layers {
     fn evictable(&self) -> Result<Vec<Evictable>> {
-        let of = |kind| {
-            move |(path, last_used)| Evictable {
-                path,
-                kind,
-                last_used,
-            }
-        };
-        let store = self
-            .store
-            .idle_since()
-            .map(|since| (self.store.shelf().folder().to_owned(), since));
+        let of = |kind| move |(path, last_used)| Evictable { path, kind, last_used };
+        let store =
+            self.store.idle_since().map(|since| (self.store.shelf().folder().to_owned(), since));
         let layers = self.shelf.idle().into_iter().map(of(EvictableKind::Built));
-        let turbo = self
-            .turbo
-            .entries()?
-            .into_iter()
-            .map(of(EvictableKind::TaskCache));
-        Ok(layers
-            .chain(store.map(of(EvictableKind::Fetched)))
-            .chain(turbo)
-            .collect())
+        let turbo = self.turbo.entries()?.into_iter().map(of(EvictableKind::TaskCache));
+        Ok(layers.chain(store.map(of(EvictableKind::Fetched))).chain(turbo).collect())
     }
 
     fn evict(&self, item: &Evictable) -> Result<bool> {

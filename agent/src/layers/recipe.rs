@@ -60,13 +60,7 @@ impl Recipe<'_> {
 
     pub fn step(&self, request: &Request, role: Role) -> Step {
         let (name, arguments) = (self.title.clone(), self.arguments.clone());
-        script_step(
-            name,
-            self.script,
-            arguments,
-            request.spec.setup.timeout,
-            role,
-        )
+        script_step(name, self.script, arguments, request.spec.setup.timeout, role)
     }
 }
 

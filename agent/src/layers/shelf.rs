@@ -75,11 +75,7 @@ impl Drop for Draft {
 
 impl Shelf {
     pub fn open(folder: PathBuf) -> Result<Self> {
-        let shelf = Self {
-            folder,
-            entries: Mutex::default(),
-            runtime: Handle::current(),
-        };
+        let shelf = Self { folder, entries: Mutex::default(), runtime: Handle::current() };
         for leftover in children(&shelf.folder.join(SCRATCH))? {
             drop(Draft(leftover, shelf.runtime.clone()));
         }
@@ -126,8 +122,7 @@ impl Shelf {
     pub fn idle(&self) -> Vec<(PathBuf, SystemTime)> {
         let entries = self.entries();
         let idle = entries.values().filter(|pin| pin.is_idle());
-        idle.map(|pin| (pin.path().to_owned(), pin.last_used()))
-            .collect()
+        idle.map(|pin| (pin.path().to_owned(), pin.last_used())).collect()
     }
 
     pub fn draft(&self) -> Result<Draft> {
@@ -152,8 +147,7 @@ impl Shelf {
             return Ok(None);
         }
         let pins = names.iter().filter_map(|name| entries.remove(name));
-        pins.map(|pin| self.take_out(pin.path()).map(Some))
-            .collect()
+        pins.map(|pin| self.take_out(pin.path()).map(Some)).collect()
     }
 
     /// As [`Self::remove`], and blocks until the space is free.

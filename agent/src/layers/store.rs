@@ -50,11 +50,7 @@ impl Store {
             fs::rename(&warm, draft.path().join(MOUNT))?;
             shelf.commit(draft, &name(COMMON, 0, true))?;
         }
-        Ok(Self {
-            shelf,
-            writer: Mutex::default(),
-            owner,
-        })
+        Ok(Self { shelf, writer: Mutex::default(), owner })
     }
 
     pub fn shelf(&self) -> &Shelf {
@@ -79,11 +75,7 @@ impl Store {
 
     pub async fn writer<'a>(&'a self, scope: &'a str) -> Writer<'a> {
         let _turn = self.writer.lock().await;
-        Writer {
-            store: self,
-            scope,
-            _turn,
-        }
+        Writer { store: self, scope, _turn }
     }
 
     /// When the store was last used, if nothing uses it now.
@@ -115,10 +107,7 @@ impl Writer<'_> {
         earlier.retain(|name| name.starts_with(self.scope));
         let number = |name: &String| name.split('-').nth(1)?.parse::<u64>().ok();
         let next = earlier.last().and_then(number).map_or(0, |last| last + 1);
-        shelf.commit(
-            draft,
-            &name(self.scope, next, whole || fold || below.is_empty()),
-        )?;
+        shelf.commit(draft, &name(self.scope, next, whole || fold || below.is_empty()))?;
 
         drop(below);
         let _current = self.store.current(self.scope);
@@ -131,11 +120,7 @@ impl Writer<'_> {
 
 /// Which stack a job shares. Its image and set-up's variables decide what program the fetch really is, so a
 /// job that chooses either shares only with those that chose the same.
-pub fn scope(
-    Request {
-        spec, env, sandbox, ..
-    }: &Request,
-) -> String {
+pub fn scope(Request { spec, env, sandbox, .. }: &Request) -> String {
     if spec.image.is_none() && env.setup.is_empty() {
         return COMMON.to_owned();
     }
@@ -194,10 +179,7 @@ mod tests {
         fs::create_dir_all(top.join("files")).unwrap();
         fs::write(top.join(format!("files/{package}")), "").unwrap();
         fs::write(top.join("index.db"), package.to_string()).unwrap();
-        writer
-            .commit(draft, store.current(COMMON), false)
-            .await
-            .unwrap();
+        writer.commit(draft, store.current(COMMON), false).await.unwrap();
     }
 
     #[tokio::test]

@@ -22,16 +22,12 @@ struct Source {
 impl Source {
     fn new(files: &[(&str, &str)]) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let init = Command::new("git")
-            .args(["init", "--quiet", "repo"])
-            .current_dir(&folder)
-            .status();
+        let init =
+            Command::new("git").args(["init", "--quiet", "repo"]).current_dir(&folder).status();
         assert!(init.unwrap().success());
         let store = testbed_snapshot::Store::open(&folder.path().join("store"), None).unwrap();
         let source = Self { folder, store };
-        files
-            .iter()
-            .for_each(|(path, text)| source.write(path, text));
+        files.iter().for_each(|(path, text)| source.write(path, text));
         source
     }
 
@@ -46,9 +42,8 @@ impl Source {
 
     fn tree(&self) -> Tree {
         let worktree = Worktree::discover(&self.path("")).unwrap();
-        let snapshot = worktree
-            .scan(&self.folder.path().join("state"), &ScanOptions::default())
-            .unwrap();
+        let snapshot =
+            worktree.scan(&self.folder.path().join("state"), &ScanOptions::default()).unwrap();
         let (near, far) = UnixStream::pair().unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| snapshot.send(near, |_| {}).unwrap());
@@ -57,9 +52,7 @@ impl Source {
     }
 
     fn plan(&self, plans: &Plans) -> Arc<Plan> {
-        plans
-            .get(&"shop".parse().unwrap(), &Setup::default(), &self.tree())
-            .unwrap()
+        plans.get(&"shop".parse().unwrap(), &Setup::default(), &self.tree()).unwrap()
     }
 }
 
@@ -81,10 +74,7 @@ fn workspace() -> Source {
             "pnpm-workspace.yaml",
             "packages: ['libs/*', '!libs/old']\npatchedDependencies: {a: ./patches/a.patch}",
         ),
-        (
-            "package.json",
-            "\u{feff}{\"scripts\": {\"postinstall\": \"generate\"}}",
-        ),
+        ("package.json", "\u{feff}{\"scripts\": {\"postinstall\": \"generate\"}}"),
         ("patches/a.patch", "patch"),
         ("libs/ui/package.json", r#"{"name": "ui", "bin": "cli.js"}"#),
         ("libs/ui/cli.js", "#!/usr/bin/env node\r\ncode"),
@@ -148,20 +138,13 @@ async fn the_pinned_package_manager_chooses_the_lockfile() {
     let source = Source::new(&[("pnpm-lock.yaml", ""), ("package-lock.json", "{}")]);
     let lockfiles = || {
         let plan = source.plan(&Plans::default());
-        let paths = plan
-            .inputs
-            .iter()
-            .map(|(path, _)| path.display().to_string());
-        paths
-            .filter(|path| path.contains("lock"))
-            .collect::<String>()
+        let paths = plan.inputs.iter().map(|(path, _)| path.display().to_string());
+        paths.filter(|path| path.contains("lock")).collect::<String>()
     };
     assert_eq!(lockfiles(), "");
-    for (pin, lockfile) in [
-        ("pnpm@12.0.0", "pnpm-lock.yaml"),
-        ("npm@11.0.0", "package-lock.json"),
-        ("yarn@4.0.0", ""),
-    ] {
+    for (pin, lockfile) in
+        [("pnpm@12.0.0", "pnpm-lock.yaml"), ("npm@11.0.0", "package-lock.json"), ("yarn@4.0.0", "")]
+    {
         source.write("package.json", &format!(r#"{{"packageManager": "{pin}"}}"#));
         assert_eq!(lockfiles(), lockfile);
     }
@@ -178,10 +161,7 @@ struct PlainBox {
 
 impl Requester for PlainBox {
     async fn fresh(&self, spec: &SandboxSpec) -> Result<Sandbox> {
-        self.layers
-            .sandboxes
-            .create(&SandboxId::random(), spec)
-            .await
+        self.layers.sandboxes.create(&SandboxId::random(), spec).await
     }
 
     async fn discard(&self, sandbox: Sandbox) -> Result<()> {
@@ -216,52 +196,29 @@ impl PlainBox {
 
     /// The job's output, and its pins.
     async fn run(&self, script: &str) -> Result<(String, Pins)> {
-        let sandbox = self
-            .fresh(&SandboxSpec {
-                image: self.image.clone(),
-                memory: GIB,
-            })
-            .await?;
+        let sandbox = self.fresh(&SandboxSpec { image: self.image.clone(), memory: GIB }).await?;
         let ran = self.run_in(&sandbox, script).await;
         self.discard(sandbox).await.and(ran)
     }
 
     async fn run_in(&self, sandbox: &Sandbox, script: &str) -> Result<(String, Pins)> {
         let mut env = JobEnv::default();
-        env.inherited
-            .insert("PATH".into(), std::env::var_os("PATH").unwrap());
+        env.inherited.insert("PATH".into(), std::env::var_os("PATH").unwrap());
         let (project, tree) = ("shop".parse()?, self.source.tree());
-        let request = Request {
-            project: &project,
-            tree: &tree,
-            spec: &self.spec,
-            env: &env,
-            sandbox,
-        };
+        let request =
+            Request { project: &project, tree: &tree, spec: &self.spec, env: &env, sandbox };
         let mut prepared = self.layers.prepare(request, self).await?;
         tree.copy_to(&sandbox.upper(WORKSPACE)?)?;
         sandbox.mount(WORKSPACE, &prepared.lowers).await?;
-        prepared
-            .steps
-            .push(Step::shell(script, self.spec.setup.timeout, Role::Command));
+        prepared.steps.push(Step::shell(script, self.spec.setup.timeout, Role::Command));
         let inherited = env.inherited.into_iter().filter(|_| self.image.is_none());
         let env = inherited.chain(prepared.env).collect();
-        sandbox
-            .start(Launch {
-                steps: prepared.steps,
-                env,
-                ..Launch::default()
-            })
-            .await?;
+        sandbox.start(Launch { steps: prepared.steps, env, ..Launch::default() }).await?;
         let (mut reader, mut output) = (sandbox.output(0), String::new());
         while let Some(Output::Data(_, bytes)) = reader.next().await? {
             output += std::str::from_utf8(&bytes)?;
         }
-        assert_eq!(
-            sandbox.wait().await.outcome,
-            Outcome::Exited { code: 0 },
-            "{output}"
-        );
+        assert_eq!(sandbox.wait().await.outcome, Outcome::Exited { code: 0 }, "{output}");
         Ok((output, prepared.pins))
     }
 }
@@ -308,16 +265,11 @@ async fn without_overlays_a_job_gets_a_copy_and_only_an_unused_layer_is_evicted(
 async fn without_overlays_pnpm_installs_and_its_store_can_be_evicted() {
     let source = Source::new(&[
         ("package.json", "{}"),
-        (
-            "pnpm-lock.yaml",
-            "lockfileVersion: '9.0'\nimporters:\n  .: {}\n",
-        ),
+        ("pnpm-lock.yaml", "lockfileVersion: '9.0'\nimporters:\n  .: {}\n"),
     ]);
     let plain = PlainBox::new(Some("testbed-lab/job"), source, None);
     for version in ["1.0.0", "2.0.0"] {
-        plain
-            .source
-            .write("package.json", &format!(r#"{{"version": "{version}"}}"#));
+        plain.source.write("package.json", &format!(r#"{{"version": "{version}"}}"#));
         plain.run("pnpm install").await.unwrap();
         assert_eq!(plain.layers.store.shelf().names().len(), 1);
     }
@@ -336,9 +288,6 @@ async fn a_set_up_that_leaves_a_secret_in_its_home_leaves_no_layer() {
         Some("echo token=$TOKEN > ~/.npmrc"),
     );
     let error = plain.run("true").await.err().unwrap().to_string();
-    assert_eq!(
-        error,
-        "set-up wrote the secret TOKEN to home/.npmrc, so nothing of it was kept"
-    );
+    assert_eq!(error, "set-up wrote the secret TOKEN to home/.npmrc, so nothing of it was kept");
     assert!(plain.layers.keys().is_empty());
 }

@@ -22,12 +22,7 @@ pub struct TurboCache {
 impl TurboCache {
     /// Shows the project's cache in the job's sandbox, and says where.
     pub fn attach(&self, request: &Request) -> Result<PathBuf> {
-        let Request {
-            project,
-            tree,
-            sandbox,
-            ..
-        } = request;
+        let Request { project, tree, sandbox, .. } = request;
         // turbo's own hashes know nothing of the image or of Node's pin.
         let pins = pins::FILES.map(|(file, _)| tree.get(file).map(|entry| entry.hash));
         let scope = serde_json::json!([project, sandbox.image_digest(), pins]);

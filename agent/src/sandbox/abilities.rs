@@ -22,9 +22,6 @@ impl Abilities {
         helper.arg(&settings.host_path).current_dir(&scratch);
         let namespaces = process::run(&mut helper.into()).await;
         tracing::info!(?mount, ?namespaces, "probed what sandboxes may use");
-        Ok(Self {
-            mount: mount.is_ok(),
-            namespaces: namespaces.is_ok(),
-        })
+        Ok(Self { mount: mount.is_ok(), namespaces: namespaces.is_ok() })
     }
 }

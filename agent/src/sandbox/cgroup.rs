@@ -18,10 +18,7 @@ pub struct Cgroup {
 
 impl Cgroup {
     pub fn at(path: &str) -> Self {
-        Self {
-            root: ROOT.into(),
-            path: path.trim_start_matches('/').into(),
-        }
+        Self { root: ROOT.into(), path: path.trim_start_matches('/').into() }
     }
 
     /// The group that counts the memory of process `pid`.
@@ -33,11 +30,7 @@ impl Cgroup {
         // Version 1 limits memory and swap together, version 2 swap alone.
         let (memory_file, swap_file, swap) = match self.is_version_2() {
             true => ("memory.max", "memory.swap.max", 0),
-            false => (
-                "memory.limit_in_bytes",
-                "memory.memsw.limit_in_bytes",
-                memory,
-            ),
+            false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", memory),
         };
         let set = |controller, file, value: u64| {
             fs::write(self.folder(controller).join(file), value.to_string())
@@ -93,9 +86,7 @@ impl Cgroup {
     }
 
     fn folder(&self, controller: &str) -> PathBuf {
-        self.root
-            .join(if self.is_version_2() { "" } else { controller })
-            .join(&self.path)
+        self.root.join(if self.is_version_2() { "" } else { controller }).join(&self.path)
     }
 }
 
@@ -104,10 +95,7 @@ fn memory_group(listing: &str) -> Option<&str> {
     let group_with = |wanted| {
         listing.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers
-                .split(',')
-                .any(|controller| controller == wanted)
-                .then_some(path)
+            controllers.split(',').any(|controller| controller == wanted).then_some(path)
         })
     };
     group_with("memory").or_else(|| group_with(""))
@@ -115,10 +103,7 @@ fn memory_group(listing: &str) -> Option<&str> {
 
 fn oom_kills_in(file: &Path) -> u64 {
     let counters = fs::read_to_string(file).unwrap_or_default();
-    counters
-        .lines()
-        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-        .unwrap_or(0)
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
 fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -138,19 +123,13 @@ mod tests {
             fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
             fs::write(root.path().join(path), content).unwrap();
         }
-        let group = Cgroup {
-            root: root.path().into(),
-            path: "job".into(),
-        };
+        let group = Cgroup { root: root.path().into(), path: "job".into() };
         (root, group)
     }
 
     #[test]
     fn the_memory_controller_decides_the_group() {
-        assert_eq!(
-            memory_group("8:pids:/a\n4:cpu,memory:/b:c\n0::/d\n"),
-            Some("/b:c")
-        );
+        assert_eq!(memory_group("8:pids:/a\n4:cpu,memory:/b:c\n0::/d\n"), Some("/b:c"));
         assert_eq!(
             memory_group("0::/system.slice/docker-1.scope\n"),
             Some("/system.slice/docker-1.scope")
@@ -160,10 +139,7 @@ mod tests {
     #[test]
     fn version_1_counts_the_containers_that_share_the_limit() {
         let (_root, group) = hierarchy(&[
-            (
-                "memory/job/memory.oom_control",
-                "oom_kill_disable 1\noom_kill 0\n",
-            ),
+            ("memory/job/memory.oom_control", "oom_kill_disable 1\noom_kill 0\n"),
             ("memory/job/a/memory.oom_control", "oom_kill 2\n"),
             ("memory/job/b/memory.oom_control", "oom_kill 1\n"),
             ("memory/job/memory.limit_in_bytes", "8192\n"),

@@ -19,12 +19,8 @@ pub async fn remove_tree(path: &Path) -> Result<()> {
     if remove().await.is_ok() {
         return Ok(());
     }
-    run(Command::new("chmod").args(["-R", "u+rwX", "--"]).arg(path))
-        .await
-        .ok();
-    remove()
-        .await
-        .with_context(|| format!("cannot remove {}", path.display()))
+    run(Command::new("chmod").args(["-R", "u+rwX", "--"]).arg(path)).await.ok();
+    remove().await.with_context(|| format!("cannot remove {}", path.display()))
 }
 
 /// Copies `lower` in under what `upper` holds, as an overlay would show the two. Times and modes are kept.
@@ -76,11 +72,5 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
 }
 
 pub fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| {
-        if error.kind() == ErrorKind::NotFound {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -128,10 +128,7 @@ impl Folder {
     }
 
     fn write(&self, name: &str, record: &impl Serialize) -> io::Result<()> {
-        let mut json = serde_json::to_vec(&Versioned {
-            version: FORMAT,
-            record,
-        })?;
+        let mut json = serde_json::to_vec(&Versioned { version: FORMAT, record })?;
         json.resize(json.len().max(RECORD_BYTES), b' ');
         File::options()
             .write(true)

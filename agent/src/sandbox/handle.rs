@@ -49,8 +49,7 @@ impl Sandbox {
     }
 
     pub fn image_digest(&self) -> Option<&str> {
-        self.container()
-            .map(|container| container.image.digest.as_str())
+        self.container().map(|container| container.image.digest.as_str())
     }
 
     /// The value that the image gives the variable `name`.
@@ -75,9 +74,7 @@ impl Sandbox {
     pub fn inside(&self, name: &str) -> PathBuf {
         match &self.manifest.runtime {
             Runtime::Docker(_) => Path::new(docker::VIEW).join(name),
-            Runtime::Host {
-                fixed_path: Some(path),
-            } => path.join(name),
+            Runtime::Host { fixed_path: Some(path) } => path.join(name),
             Runtime::Host { fixed_path: None } => self.outside(name),
         }
     }
@@ -120,9 +117,7 @@ impl Sandbox {
                 &target,
             )?;
         } else {
-            lowers
-                .iter()
-                .try_for_each(|lower| copy_under(lower, &upper, self.user()))?;
+            lowers.iter().try_for_each(|lower| copy_under(lower, &upper, self.user()))?;
         }
         // git distrusts another user's repository, and a root agent's host job is not the files' owner.
         let stranger = self.user().filter(|_| self.container().is_none());
@@ -148,10 +143,7 @@ impl Sandbox {
         } else if self.container().is_none() {
             Ok(symlink(source, target)?)
         } else {
-            bail!(
-                "this agent may not mount {} in a container",
-                source.display()
-            )
+            bail!("this agent may not mount {} in a container", source.display())
         }
     }
 
@@ -174,25 +166,17 @@ impl Sandbox {
                 ("HOME", self.inside(HOME).into()),
                 ("USER", docker::USER.into()),
             ];
-            launch
-                .env
-                .splice(..0, defaults.map(|(name, value)| (name.to_owned(), value)));
+            launch.env.splice(..0, defaults.map(|(name, value)| (name.to_owned(), value)));
             if self.is_alive() && !self.outside(HOME).exists() {
                 self.mount(HOME, &[]).await?;
             }
         }
         if launch.tty.is_some() {
-            launch
-                .env
-                .insert(0, ("TERM".into(), "xterm-256color".into()));
+            launch.env.insert(0, ("TERM".into(), "xterm-256color".into()));
         }
         for step in &mut launch.steps {
-            step.cwd = self
-                .inside(WORKSPACE)
-                .join(&step.cwd)
-                .components()
-                .collect::<PathBuf>()
-                .into();
+            step.cwd =
+                self.inside(WORKSPACE).join(&step.cwd).components().collect::<PathBuf>().into();
         }
         if let Err(error) = self.link.command(Command::Start(launch)).await
             && !self.started()
@@ -208,11 +192,7 @@ impl Sandbox {
         match self.link.until(Phase::started).await {
             Phase::Ended {
                 started: false,
-                ended:
-                    Ended {
-                        outcome: Outcome::Lost { problem },
-                        ..
-                    },
+                ended: Ended { outcome: Outcome::Lost { problem }, .. },
             } => Err(problem.into()),
             _ => Ok(()),
         }
@@ -231,12 +211,7 @@ impl Sandbox {
     /// Gives the command the bytes at `offset` of its input, less any that it has had. Waits while it does not
     /// read. Cancel-safe.
     pub async fn stdin(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.link
-            .ask(
-                &Request::Stdin { offset },
-                Some(Bytes::copy_from_slice(bytes)),
-            )
-            .await
+        self.link.ask(&Request::Stdin { offset }, Some(Bytes::copy_from_slice(bytes))).await
     }
 
     pub async fn close_stdin(&self) -> Result<()> {

@@ -27,11 +27,7 @@ fn expose<S: Serializer>(
     secrets: &[(String, SecretString)],
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    serializer.collect_seq(
-        secrets
-            .iter()
-            .map(|(name, value)| (name, value.expose_secret())),
-    )
+    serializer.collect_seq(secrets.iter().map(|(name, value)| (name, value.expose_secret())))
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,16 +62,9 @@ impl Step {
 }
 
 fn first_line(script: &str) -> String {
-    let line: String = script
-        .chars()
-        .take_while(|character| !character.is_control())
-        .take(120)
-        .collect();
-    if line.len() < script.len() {
-        line + "..."
-    } else {
-        line
-    }
+    let line: String =
+        script.chars().take_while(|character| !character.is_control()).take(120).collect();
+    if line.len() < script.len() { line + "..." } else { line }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,10 +77,6 @@ pub struct Ended {
 
 impl From<Outcome> for Ended {
     fn from(outcome: Outcome) -> Self {
-        Self {
-            outcome,
-            prepare: Duration::ZERO,
-            command: Duration::ZERO,
-        }
+        Self { outcome, prepare: Duration::ZERO, command: Duration::ZERO }
     }
 }

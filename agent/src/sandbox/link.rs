@@ -31,11 +31,8 @@ impl Link {
     /// Starts the supervisor of a new sandbox. The id is there only for `ps` to show.
     pub async fn spawn(folder: &Folder, id: &SandboxId) -> Result<Self> {
         let mut command = tokio::process::Command::from(process::helper(process::SUPERVISOR));
-        let mut child = command
-            .arg(id.as_str())
-            .current_dir(&folder.0)
-            .stderr(Stdio::piped())
-            .spawn()?;
+        let mut child =
+            command.arg(id.as_str()).current_dir(&folder.0).stderr(Stdio::piped()).spawn()?;
         let (mut stderr, mut complaint) =
             (child.stderr.take().context("no stderr")?, String::new());
         tokio::spawn(async move { child.wait().await });
@@ -45,10 +42,7 @@ impl Link {
     }
 
     pub async fn open(folder: &Folder) -> Result<Self> {
-        let link = |status| Self {
-            folder: folder.clone(),
-            status,
-        };
+        let link = |status| Self { folder: folder.clone(), status };
         let stream = match folder.connect().await {
             Err(error) if is_absent(&error) => {
                 return Ok(link(watch::channel(last_word(folder)).1));
@@ -60,9 +54,8 @@ impl Link {
             supervisor.send(&Request::Watch).await?;
             supervisor.receive().await
         };
-        let first = timeout(PATIENCE, first)
-            .await
-            .context("the job's supervisor does not answer")?;
+        let first =
+            timeout(PATIENCE, first).await.context("the job's supervisor does not answer")?;
         let (sender, status) =
             watch::channel(first.unwrap_or_else(|_: io::Error| last_word(folder)));
         tokio::spawn(follow(supervisor, sender, folder.clone()));
@@ -84,11 +77,7 @@ impl Link {
     }
 
     pub async fn ended(&self) -> Ended {
-        self.until(|_| false)
-            .await
-            .ended()
-            .cloned()
-            .unwrap_or_else(supervisor_died)
+        self.until(|_| false).await.ended().cloned().unwrap_or_else(supervisor_died)
     }
 
     pub async fn command(&self, command: Command) -> Result<()> {
@@ -132,19 +121,12 @@ async fn follow(mut supervisor: Wire, status: watch::Sender<Status>, folder: Fol
 fn last_word(folder: &Folder) -> Status {
     let recorded = folder.status();
     // With no record to say otherwise, the command may have started.
-    let started = recorded
-        .as_ref()
-        .is_none_or(|status| status.phase.started());
-    recorded
-        .filter(|status| status.phase.ended().is_some())
-        .unwrap_or_else(|| Status {
-            phase: Phase::Ended {
-                started,
-                ended: supervisor_died(),
-            },
-            written: spool::end_of(&folder.spool()),
-            stdin: 0,
-        })
+    let started = recorded.as_ref().is_none_or(|status| status.phase.started());
+    recorded.filter(|status| status.phase.ended().is_some()).unwrap_or_else(|| Status {
+        phase: Phase::Ended { started, ended: supervisor_died() },
+        written: spool::end_of(&folder.spool()),
+        stdin: 0,
+    })
 }
 
 fn supervisor_died() -> Ended {
@@ -167,16 +149,10 @@ pub async fn kill(folder: &Folder) -> Result<()> {
         link.command(Command::Stop(libc::SIGKILL)).await?;
         anyhow::Ok(link.ended().await)
     };
-    if timeout(PATIENCE, ask)
-        .await
-        .is_ok_and(|asked| asked.is_ok())
-    {
+    if timeout(PATIENCE, ask).await.is_ok_and(|asked| asked.is_ok()) {
         return Ok(());
     }
-    if witness
-        .try_read(&mut [0])
-        .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-    {
+    if witness.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
         let pid = witness
             .peer_cred()?
             .pid()

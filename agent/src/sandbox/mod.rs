@@ -140,8 +140,7 @@ impl Sandboxes {
 
     /// Whom a job runs as, where a root agent has to give it its files.
     fn user(&self, spec: &SandboxSpec) -> Option<(u32, u32)> {
-        self.owner()
-            .map(|owner| if spec.image.is_some() { owner } else { (0, 0) })
+        self.owner().map(|owner| if spec.image.is_some() { owner } else { (0, 0) })
     }
 
     pub async fn docker(&self) -> Result<bollard::Docker> {
@@ -165,18 +164,10 @@ impl Sandboxes {
         let runtime = match &spec.image {
             Some(image) => Runtime::Docker(self.0.engine.plan(id, image).await?),
             None => Runtime::Host {
-                fixed_path: self
-                    .0
-                    .abilities
-                    .namespaces
-                    .then(|| settings.host_path.clone()),
+                fixed_path: self.0.abilities.namespaces.then(|| settings.host_path.clone()),
             },
         };
-        let manifest = Manifest {
-            spec: spec.clone(),
-            runtime,
-            grace: settings.grace,
-        };
+        let manifest = Manifest { spec: spec.clone(), runtime, grace: settings.grace };
         let (sandboxes, id) = (self.clone(), id.clone());
         let build = tokio::spawn(async move {
             let _held = held;
@@ -200,9 +191,7 @@ impl Sandboxes {
                 give(&path, self.user(&manifest.spec))?;
             }
         }
-        let link = Link::spawn(&folder, &id)
-            .await
-            .context("cannot start its supervisor")?;
+        let link = Link::spawn(&folder, &id).await.context("cannot start its supervisor")?;
         let booted = link.until(|phase| *phase != Phase::Booting);
         let phase = match &manifest.runtime {
             Runtime::Host { .. } => booted.await,
@@ -215,20 +204,10 @@ impl Sandboxes {
                 self.0.engine.start(container, plan, booted).await?
             }
         };
-        if let Some(Ended {
-            outcome: Outcome::Lost { problem },
-            ..
-        }) = phase.ended()
-        {
+        if let Some(Ended { outcome: Outcome::Lost { problem }, .. }) = phase.ended() {
             return Err(problem.clone().into());
         }
-        Ok(Sandbox {
-            sandboxes: self,
-            id,
-            folder,
-            manifest: manifest.into(),
-            link,
-        })
+        Ok(Sandbox { sandboxes: self, id, folder, manifest: manifest.into(), link })
     }
 
     /// Takes over a sandbox that an earlier agent made, running or ended. `None` if it was never made.

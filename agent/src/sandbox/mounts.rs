@@ -34,10 +34,7 @@ pub fn overlay(lowers: &[PathBuf], upper: &Path, work: &Path, target: &Path) -> 
     let open =
         |path: &Path| File::open(path).with_context(|| format!("cannot open {}", path.display()));
     let name = |folder: &File| format!("/proc/self/fd/{}", folder.as_raw_fd());
-    let lowers = lowers
-        .iter()
-        .map(|lower| open(lower))
-        .collect::<Result<Vec<_>>>()?;
+    let lowers = lowers.iter().map(|lower| open(lower)).collect::<Result<Vec<_>>>()?;
     let (upper, work) = (open(upper)?, open(work)?);
     // `volatile`: unmounting does not wait for the disk. No index or metacopy: an upper may become a lower.
     let options = CString::new(format!(
@@ -46,13 +43,7 @@ pub fn overlay(lowers: &[PathBuf], upper: &Path, work: &Path, target: &Path) -> 
         name(&upper),
         name(&work),
     ))?;
-    Ok(mount::mount(
-        "testbed",
-        target,
-        "overlay",
-        PLAIN,
-        options.as_c_str(),
-    )?)
+    Ok(mount::mount("testbed", target, "overlay", PLAIN, options.as_c_str())?)
 }
 
 /// The flags are set before the mount is attached: a later remount would not reach the sandbox's copy.
@@ -65,11 +56,7 @@ pub fn bind(source: &Path, target: &Path, read_only: bool) -> Result<()> {
     let attributes = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_NOSUID
             | libc::MOUNT_ATTR_NODEV
-            | if read_only {
-                libc::MOUNT_ATTR_RDONLY
-            } else {
-                0
-            },
+            | if read_only { libc::MOUNT_ATTR_RDONLY } else { 0 },
         attr_clr: 0,
         propagation: MountPropagationFlags::PRIVATE.bits().into(),
         userns_fd: 0,
@@ -89,13 +76,7 @@ pub fn bind(source: &Path, target: &Path, read_only: bool) -> Result<()> {
     {
         return Err(io::Error::last_os_error().into());
     }
-    Ok(mount::move_mount(
-        tree,
-        "",
-        CWD,
-        target,
-        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-    )?)
+    Ok(mount::move_mount(tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 /// Detaches `target` and all below it, if it is a mount.
@@ -127,9 +108,7 @@ pub async fn probe(scratch: &Path) -> Result<()> {
 fn try_mounts(view: &Path, files: &Path) -> Result<()> {
     let [lower, upper, work] = ["lower", "upper", "work"].map(|name| files.join(name));
     let [bound, merged] = ["bound", "merged"].map(|name| view.join(name));
-    [files, &lower, &upper, &bound, &merged]
-        .into_iter()
-        .try_for_each(make_folder)?;
+    [files, &lower, &upper, &bound, &merged].into_iter().try_for_each(make_folder)?;
     bind(&lower, &bound, true)?;
     overlay(&[lower], &upper, &work, &merged)?;
     // On some file systems an overlay mounts, but read-only.

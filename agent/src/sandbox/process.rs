@@ -36,12 +36,7 @@ pub fn helper_main() -> Option<ExitCode> {
 /// A helper with no environment and no input. It starts even if an upgrade has replaced the binary's file.
 pub fn helper(name: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    command
-        .arg0("testbed")
-        .arg(name)
-        .env_clear()
-        .stdin(Stdio::null())
-        .stdout(Stdio::null());
+    command.arg0("testbed").arg(name).env_clear().stdin(Stdio::null()).stdout(Stdio::null());
     command
 }
 
@@ -69,35 +64,18 @@ pub fn kill_descendants() {
 /// These ids cannot be reused until this process reaps them.
 fn children() -> impl Iterator<Item = Pid> {
     let me = format!("\nPPid:\t{}\n", std::process::id());
-    fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(move |entry| {
-            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-            let status = fs::read(entry.path().join("status")).ok()?;
-            String::from_utf8_lossy(&status)
-                .contains(&me)
-                .then_some(pid)
-        })
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let status = fs::read(entry.path().join("status")).ok()?;
+        String::from_utf8_lossy(&status).contains(&me).then_some(pid)
+    })
 }
 
 /// Runs a system tool, and fails with what it printed.
 pub async fn run(command: &mut tokio::process::Command) -> Result<()> {
-    let program = command
-        .as_std()
-        .get_program()
-        .to_string_lossy()
-        .into_owned();
-    let output = command
-        .output()
-        .await
-        .with_context(|| format!("cannot run {program}"))?;
+    let program = command.as_std().get_program().to_string_lossy().into_owned();
+    let output = command.output().await.with_context(|| format!("cannot run {program}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "{program}: {}",
-        complaint.lines().next().unwrap_or("failed")
-    );
+    ensure!(output.status.success(), "{program}: {}", complaint.lines().next().unwrap_or("failed"));
     Ok(())
 }

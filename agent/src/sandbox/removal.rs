@@ -30,10 +30,7 @@ impl Sandboxes {
             remove_tree(&folder.scratch()).await
         };
         let (contained, files) = tokio::join!(contained, files);
-        killed
-            .and(contained)
-            .and(files)
-            .with_context(|| format!("cannot remove sandbox {id}"))
+        killed.and(contained).and(files).with_context(|| format!("cannot remove sandbox {id}"))
     }
 
     /// Removes the output and outcome of a sandbox that has been destroyed.
@@ -66,16 +63,11 @@ impl Sandboxes {
         }
         let whole = listed.is_ok();
         let remove = async |id| {
-            self.destroy(id)
-                .await
-                .or_else(|error| if whole { Err(error) } else { Ok(()) })?;
+            self.destroy(id).await.or_else(|error| if whole { Err(error) } else { Ok(()) })?;
             self.forget(id).await
         };
         let ids = listed.or_else(|_| self.folders())?;
-        join_all(ids.iter().map(remove))
-            .await
-            .into_iter()
-            .collect::<Result<()>>()?;
+        join_all(ids.iter().map(remove)).await.into_iter().collect::<Result<()>>()?;
         if whole {
             self.0.engine.purge().await?;
         }
@@ -85,12 +77,7 @@ impl Sandboxes {
     fn folders(&self) -> Result<BTreeSet<SandboxId>> {
         let mut ids = BTreeSet::new();
         for entry in fs::read_dir(&self.0.settings.dir)? {
-            ids.extend(
-                entry?
-                    .file_name()
-                    .to_str()
-                    .and_then(|name| name.parse().ok()),
-            );
+            ids.extend(entry?.file_name().to_str().and_then(|name| name.parse().ok()));
         }
         Ok(ids)
     }

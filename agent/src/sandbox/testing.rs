@@ -26,9 +26,7 @@ pub fn settings(dir: &Path) -> Settings {
         dir: dir.join("jobs"),
         box_id: format!("test-{}", SandboxId::random()).parse().unwrap(),
         host_path: dir.join("job"),
-        docker_host: std::env::var("TESTBED_LAB")
-            .and(std::env::var("DOCKER_HOST"))
-            .ok(),
+        docker_host: std::env::var("TESTBED_LAB").and(std::env::var("DOCKER_HOST")).ok(),
         blocked: Vec::new(),
         grace: Duration::from_secs(60),
     }
@@ -45,11 +43,5 @@ pub fn without_rights(dir: &Path) -> Sandboxes {
     for folder in [&settings.dir, &settings.host_path] {
         std::fs::create_dir_all(folder).unwrap();
     }
-    Sandboxes::with(
-        settings,
-        super::Abilities {
-            mount: false,
-            namespaces: false,
-        },
-    )
+    Sandboxes::with(settings, super::Abilities { mount: false, namespaces: false })
 }

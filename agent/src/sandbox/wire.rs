@@ -17,11 +17,7 @@ pub struct Wire(Framed<UnixStream, LengthDelimitedCodec>);
 
 impl Wire {
     pub fn new(stream: UnixStream) -> Self {
-        Self(
-            LengthDelimitedCodec::builder()
-                .max_frame_length(MAX_FRAME)
-                .new_framed(stream),
-        )
+        Self(LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME).new_framed(stream))
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
@@ -40,12 +36,7 @@ impl Wire {
     }
 
     pub async fn receive_bytes(&mut self) -> io::Result<Bytes> {
-        Ok(self
-            .0
-            .next()
-            .await
-            .ok_or(io::ErrorKind::UnexpectedEof)??
-            .freeze())
+        Ok(self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)??.freeze())
     }
 }
 
@@ -96,17 +87,11 @@ mod tests {
 
     #[test]
     fn an_oversized_frame_is_refused_by_its_length() {
-        assert_eq!(
-            decode(&u32::MAX.to_be_bytes(), 4).1.kind(),
-            io::ErrorKind::InvalidData
-        );
+        assert_eq!(decode(&u32::MAX.to_be_bytes(), 4).1.kind(), io::ErrorKind::InvalidData);
     }
 
     #[test]
     fn an_error_does_not_quote_the_frame() {
-        assert_eq!(
-            decode(&frame(b"12345678"), 4).1.to_string(),
-            "malformed frame"
-        );
+        assert_eq!(decode(&frame(b"12345678"), 4).1.to_string(), "malformed frame");
     }
 }

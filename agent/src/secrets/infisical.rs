@@ -40,24 +40,18 @@ impl Session {
 
         let http = http_client().timeout(CALL_TIMEOUT).build()?;
         let url = server.url.trim_end_matches('/').to_owned();
-        let request = http
-            .post(format!("{url}/api/v1/auth/aws-auth/login"))
-            .json(&json!({
-                "identityId": server.identity_id,
-                "iamHttpRequestMethod": "POST",
-                "iamRequestBody": STANDARD.encode(WHO_AM_I),
-                "iamRequestHeaders": STANDARD.encode(signed_headers(identity).await?),
-            }));
+        let request = http.post(format!("{url}/api/v1/auth/aws-auth/login")).json(&json!({
+            "identityId": server.identity_id,
+            "iamHttpRequestMethod": "POST",
+            "iamRequestBody": STANDARD.encode(WHO_AM_I),
+            "iamRequestHeaders": STANDARD.encode(signed_headers(identity).await?),
+        }));
         let reply: Reply = call(request).await.context(Problem::new(
             format!("cannot log in to Infisical at {url}"),
             "check that Infisical is up and that its identity allows the boxes' role; \
              jobs without secrets still run",
         ))?;
-        Ok(Self {
-            http,
-            url,
-            token: reply.access_token,
-        })
+        Ok(Self { http, url, token: reply.access_token })
     }
 
     pub async fn list(&self, grant: &Grant) -> Result<Listing> {
@@ -66,30 +60,21 @@ impl Session {
             ("environment", &grant.environment),
             ("secretPath", &grant.path),
         ];
-        let request = self
-            .http
-            .get(format!("{}/api/v4/secrets", self.url))
-            .query(&place);
-        call(request.bearer_auth(self.token.expose_secret()))
-            .await
-            .context(Problem::new(
-                format!("cannot read the grant {:?} from Infisical", grant.name),
-                format!(
-                    "check that the boxes' identity may read {} in {}",
-                    grant.path, grant.environment
-                ),
-            ))
+        let request = self.http.get(format!("{}/api/v4/secrets", self.url)).query(&place);
+        call(request.bearer_auth(self.token.expose_secret())).await.context(Problem::new(
+            format!("cannot read the grant {:?} from Infisical", grant.name),
+            format!(
+                "check that the boxes' identity may read {} in {}",
+                grant.path, grant.environment
+            ),
+        ))
     }
 
     pub async fn revoke(self) -> Result<()> {
-        let request = self
-            .http
-            .post(format!("{}/api/v1/auth/token/revoke", self.url));
+        let request = self.http.post(format!("{}/api/v1/auth/token/revoke", self.url));
         let request = request.json(&json!({ "accessToken": self.token.expose_secret() }));
         let revoked = call::<IgnoredAny>(request).await;
-        revoked
-            .map(drop)
-            .context("cannot revoke an Infisical token")
+        revoked.map(drop).context("cannot revoke an Infisical token")
     }
 }
 
@@ -100,19 +85,12 @@ async fn signed_headers(identity: &Identity) -> Result<String> {
     let host = format!("sts.{region}.amazonaws.com");
     let mut request = http::Request::post(format!("https://{host}/"))
         .header("host", host)
-        .header(
-            "content-type",
-            "application/x-www-form-urlencoded; charset=utf-8",
-        )
+        .header("content-type", "application/x-www-form-urlencoded; charset=utf-8")
         .body(WHO_AM_I)?;
     identity.sign(&mut request, "sts", &region).await?;
-    let headers = request
-        .headers()
-        .iter()
-        .map(|(name, value)| Ok((name.as_str(), value.to_str()?)));
-    Ok(serde_json::to_string(
-        &headers.collect::<Result<BTreeMap<_, _>>>()?,
-    )?)
+    let headers =
+        request.headers().iter().map(|(name, value)| Ok((name.as_str(), value.to_str()?)));
+    Ok(serde_json::to_string(&headers.collect::<Result<BTreeMap<_, _>>>()?)?)
 }
 
 async fn call<Reply: DeserializeOwned>(request: RequestBuilder) -> Result<Reply> {
@@ -143,10 +121,7 @@ async fn send(request: RequestBuilder) -> Result<(StatusCode, Vec<u8>)> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend(&chunk);
-        ensure!(
-            body.len() <= REPLY_BYTES,
-            "the answer is over {REPLY_BYTES} bytes"
-        );
+        ensure!(body.len() <= REPLY_BYTES, "the answer is over {REPLY_BYTES} bytes");
     }
     Ok((response.status(), body))
 }

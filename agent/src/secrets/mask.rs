@@ -125,9 +125,7 @@ impl Patterns {
             let next = self.sorted.partition_point(|p| p.as_slice() <= tail);
             self.sorted.get(next).is_some_and(|p| p.starts_with(tail))
         };
-        (text.len().saturating_sub(self.longest)..text.len())
-            .find(could_grow)
-            .unwrap_or(text.len())
+        (text.len().saturating_sub(self.longest)..text.len()).find(could_grow).unwrap_or(text.len())
     }
 }
 
@@ -199,18 +197,12 @@ mod tests {
 
     #[test]
     fn without_secrets_bytes_pass_uncopied() {
-        assert!(matches!(
-            Masker::new([]).push(b"\xff"),
-            Cow::Borrowed(b"\xff")
-        ));
+        assert!(matches!(Masker::new([]).push(b"\xff"), Cow::Borrowed(b"\xff")));
     }
 
     #[test]
     fn a_secret_is_masked_at_every_split_point() {
-        assert_eq!(
-            mask(&[SECRET], &format!("a {SECRET} b {SECRET}")),
-            "a *** b ***"
-        );
+        assert_eq!(mask(&[SECRET], &format!("a {SECRET} b {SECRET}")), "a *** b ***");
     }
 
     #[test]
@@ -241,18 +233,12 @@ mod tests {
 
     #[test]
     fn a_secret_in_a_url_is_masked() {
-        assert_eq!(
-            mask(&["p@ss w/rd!"], "db://u:p%40ss%20w%2Frd!@h"),
-            "db://u:***@h"
-        );
+        assert_eq!(mask(&["p@ss w/rd!"], "db://u:p%40ss%20w%2Frd!@h"), "db://u:***@h");
     }
 
     #[test]
     fn overlapping_secrets_leave_no_part_of_either() {
-        assert_eq!(
-            mask(&["abcdef", "defghi", "abcd"], "<abcdefghi> abcde"),
-            "<***> ***e"
-        );
+        assert_eq!(mask(&["abcdef", "defghi", "abcd"], "<abcdefghi> abcde"), "<***> ***e");
     }
 
     #[test]
@@ -269,10 +255,7 @@ mod tests {
         let encoded = STANDARD.encode(format!("{}{SECRET}\n", "\0".repeat(36)));
         for end in ["\n", "\r\n"] {
             let wrapped = format!("{}{end}{}", &encoded[..60], &encoded[60..]);
-            assert_eq!(
-                mask(&[SECRET], &wrapped),
-                format!("{}***{end}***4K", "A".repeat(48))
-            );
+            assert_eq!(mask(&[SECRET], &wrapped), format!("{}***{end}***4K", "A".repeat(48)));
         }
     }
 

@@ -27,10 +27,7 @@ pub struct Secrets {
 
 impl Secrets {
     pub fn new(server: Option<Infisical>) -> Self {
-        Self {
-            server,
-            ..Self::default()
-        }
+        Self { server, ..Self::default() }
     }
 
     /// The variables of the grants that `names` picks from `allowed`. A later grant wins.

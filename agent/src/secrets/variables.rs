@@ -47,10 +47,7 @@ struct Secret {
 /// A later listing wins. Within one, its own secrets win, then the last import.
 pub fn merge(listings: Vec<Listing>) -> Result<Vec<(String, SecretString)>> {
     let weakest_first = listings.into_iter().flat_map(|listing| {
-        let imported = listing
-            .imports
-            .into_iter()
-            .flat_map(|import| import.secrets);
+        let imported = listing.imports.into_iter().flat_map(|import| import.secrets);
         imported.chain(listing.secrets)
     });
     let mut winners = BTreeMap::new();
@@ -87,17 +84,11 @@ pub fn merge(listings: Vec<Listing>) -> Result<Vec<(String, SecretString)>> {
             "name fewer grants, or grants with narrower paths",
         )
     );
-    Ok(winners
-        .into_iter()
-        .map(|(name, secret)| (name, secret.secret_value))
-        .collect())
+    Ok(winners.into_iter().map(|(name, secret)| (name, secret.secret_value)).collect())
 }
 
 fn is_reserved(name: &str) -> bool {
-    RESERVED.contains(&name)
-        || RESERVED_PREFIXES
-            .iter()
-            .any(|prefix| name.starts_with(prefix))
+    RESERVED.contains(&name) || RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 #[cfg(test)]
@@ -111,10 +102,7 @@ mod tests {
             secret_value: value.into(),
             secret_value_hidden: value == "?",
         };
-        Listing {
-            secrets: secrets.iter().map(secret).collect(),
-            imports,
-        }
+        Listing { secrets: secrets.iter().map(secret).collect(), imports }
     }
 
     fn merged(listings: Vec<Listing>) -> String {
@@ -137,10 +125,8 @@ mod tests {
             folder(&[("A", "first"), ("B", "first"), ("C", "?")], vec![]),
             folder(&[("B", "last"), ("C", "last")], vec![]),
         ];
-        let grants = vec![
-            folder(&[("C", "own"), ("D", "own")], imports),
-            folder(&[("D", "later")], vec![]),
-        ];
+        let grants =
+            vec![folder(&[("C", "own"), ("D", "own")], imports), folder(&[("D", "later")], vec![])];
         assert_eq!(merged(grants), "A=first B=last C=own D=later ");
     }
 
@@ -156,10 +142,7 @@ mod tests {
     fn what_cannot_be_handed_over_is_refused_by_name() {
         assert_eq!(one("A", "?"), r#"Infisical hides the value of "A""#);
         for (name, value) in [("A=B", "x"), ("", "x"), ("A\0", "x"), ("A", "x\0")] {
-            assert_eq!(
-                one(name, value),
-                format!("the secret {name:?} cannot be a variable")
-            );
+            assert_eq!(one(name, value), format!("the secret {name:?} cannot be a variable"));
         }
     }
 

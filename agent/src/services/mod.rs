@@ -51,10 +51,7 @@ impl Services {
                 ("TESTCONTAINERS_RYUK_DISABLED", "true".into()),
             ]);
         }
-        Ok(variables
-            .into_iter()
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect())
+        Ok(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
     }
 
     /// Serves a running job's Docker socket again, if it had one from an earlier agent.
@@ -75,12 +72,7 @@ impl Services {
         sandboxes: &Sandboxes,
         sandbox: &Sandbox,
     ) -> Result<std::net::Ipv4Addr> {
-        docker::serve(
-            sandboxes,
-            Site::of(sandbox)?,
-            &self.gate,
-            &sandbox.outside(SOCKET_FOLDER),
-        )
-        .await
+        docker::serve(sandboxes, Site::of(sandbox)?, &self.gate, &sandbox.outside(SOCKET_FOLDER))
+            .await
     }
 }

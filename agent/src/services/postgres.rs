@@ -59,11 +59,7 @@ pub async fn probe(sandboxes: &Sandboxes, image: &str, prober: &str) -> Result<(
     let remove = || {
         docker.remove_container(
             &name,
-            Some(RemoveContainerOptions {
-                force: true,
-                v: true,
-                link: false,
-            }),
+            Some(RemoveContainerOptions { force: true, v: true, link: false }),
         )
     };
     // An agent that died in mid-probe left one.
@@ -85,36 +81,23 @@ async fn run(
     let creation = {
         let (docker, name) = (docker.clone(), name.to_owned());
         async move {
-            let options = CreateContainerOptions {
-                name: Some(name.clone()),
-                ..Default::default()
-            };
-            change(
-                "create postgres",
-                docker.create_container(Some(options), body),
-            )
-            .await?;
+            let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+            change("create postgres", docker.create_container(Some(options), body)).await?;
             change("start postgres", docker.start_container(&name, None)).await
         }
     };
-    gate.pass(creation)
-        .await?
-        .context("cannot start Postgres")?;
+    gate.pass(creation).await?.context("cannot start Postgres")?;
 
     let failure =
         match tokio::time::timeout(limits::POSTGRES_TIMEOUT, is_ready(&docker, name)).await {
             Ok(Ok(true)) => return Ok(()),
             Ok(_) => "stopped while it started".into(),
-            Err(_) => format!(
-                "was not ready in {}",
-                humantime::format_duration(limits::POSTGRES_TIMEOUT)
-            ),
+            Err(_) => {
+                format!("was not ready in {}", humantime::format_duration(limits::POSTGRES_TIMEOUT))
+            }
         };
     Err(anyhow!(Problem::new(
-        format!(
-            "Postgres {failure}; its last words: {:?}",
-            last_words(&docker, name).await.trim()
-        ),
+        format!("Postgres {failure}; its last words: {:?}", last_words(&docker, name).await.trim()),
         format!(
             "check that {image} works like the official image, or start your own through --docker"
         ),
@@ -149,13 +132,7 @@ fn describe(image: String, site: Site) -> ContainerCreateBody {
     let arguments = settings.into_iter().flat_map(|setting| ["-c", setting]);
     ContainerCreateBody {
         image: Some(image),
-        cmd: Some(
-            ["postgres"]
-                .into_iter()
-                .chain(arguments)
-                .map(Into::into)
-                .collect(),
-        ),
+        cmd: Some(["postgres"].into_iter().chain(arguments).map(Into::into).collect()),
         env: Some(vec![
             format!("POSTGRES_PASSWORD={POSTGRES}"),
             format!("PGDATA={DATA}"),
@@ -175,10 +152,8 @@ async fn is_ready(docker: &Docker, name: &str) -> Result<bool> {
         ..Default::default()
     };
     let exec = docker.create_exec(name, wait).await?.id;
-    if let StartExecResults::Attached {
-        output,
-        input: _open,
-    } = docker.start_exec(&exec, None).await?
+    if let StartExecResults::Attached { output, input: _open } =
+        docker.start_exec(&exec, None).await?
     {
         output.count().await;
     }
@@ -191,12 +166,8 @@ async fn is_ready(docker: &Docker, name: &str) -> Result<bool> {
 }
 
 async fn last_words(docker: &Docker, name: &str) -> String {
-    let options = LogsOptions {
-        stdout: true,
-        stderr: true,
-        tail: "3".into(),
-        ..Default::default()
-    };
+    let options =
+        LogsOptions { stdout: true, stderr: true, tail: "3".into(), ..Default::default() };
     docker
         .logs(name, Some(options))
         .map(|line| line.map(|line| line.to_string()).unwrap_or_default())

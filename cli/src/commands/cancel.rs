@@ -25,10 +25,7 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<u8> {
     let run = Named::find(context, &args.job).await?;
-    let stops = run
-        .parts
-        .iter()
-        .map(|part| stop(&run.fleet, &part.job, PATIENCE));
+    let stops = run.parts.iter().map(|part| stop(&run.fleet, &part.job, PATIENCE));
     for JobView { job, state, .. } in try_join_all(stops).await? {
         match state {
             JobState::Ended { verdict, .. } => ui::note(match verdict.outcome {
@@ -51,25 +48,15 @@ pub async fn stop(fleet: &Fleet, job: &JobId, patience: Duration) -> Result<JobV
     fallback::stop(&fleet.client, &view).await;
     let state = view.state.clone();
     let stopping = async { tokio::join!(nudge(&state), fleet.until_ended(&mut view)).1 };
-    tokio::time::timeout(patience, stopping)
-        .await
-        .unwrap_or(Ok(()))?;
+    tokio::time::timeout(patience, stopping).await.unwrap_or(Ok(()))?;
     Ok(view)
 }
 
 /// The job's own caller can tell the box directly, which spares the wait for a heartbeat.
 async fn nudge(state: &JobState) {
-    if let JobState::Leased(
-        lease @ Lease {
-            ticket: Some(ticket),
-            ..
-        },
-    ) = state
+    if let JobState::Leased(lease @ Lease { ticket: Some(ticket), .. }) = state
         && let Ok(link) = Link::open(lease, ticket, Role::Watcher, 0).await
     {
-        link.close_with(ToBox::Cancel {
-            signal: libc::SIGTERM,
-        })
-        .await;
+        link.close_with(ToBox::Cancel { signal: libc::SIGTERM }).await;
     }
 }

@@ -63,69 +63,47 @@ pub async fn run(context: &Context, args: Args) -> Result<u8> {
     } else {
         for Finding { check, ok, words } in &findings {
             let mark = if *ok { "ok  " } else { "FAIL" };
-            ui::print(format!(
-                "{mark}  {check}: {}",
-                text::printable(&words.message)
-            ));
+            ui::print(format!("{mark}  {check}: {}", text::printable(&words.message)));
             if let Some(hint) = &words.hint {
                 ui::print(format!("      hint: {}", text::printable(hint)));
             }
         }
     }
-    Ok(if findings.iter().all(|finding| finding.ok) {
-        0
-    } else {
-        FAILURE
-    })
+    Ok(if findings.iter().all(|finding| finding.ok) { 0 } else { FAILURE })
 }
 
 /// Stops at the first failure that the later checks depend on.
 async fn examine(context: &Context, findings: &mut Findings) -> Option<()> {
-    let worktree = findings.note("worktree", current_worktree(), |found| {
-        found.root().display().to_string()
-    });
+    let worktree =
+        findings.note("worktree", current_worktree(), |found| found.root().display().to_string());
     let config = match worktree {
         Some(worktree) => findings.note("config", Config::load(worktree.root()), |_| {
             let exists = worktree.root().join(config::FILE).exists();
-            if exists {
-                "testbed.toml is valid"
-            } else {
-                "none, so the defaults apply"
-            }
-            .to_owned()
+            if exists { "testbed.toml is valid" } else { "none, so the defaults apply" }.to_owned()
         })?,
         None => Config::default(),
     };
 
     let fleet = async { Fleet::connect(context.home()?, &context.target(&config)?).await };
-    let fleet = findings.note("endpoint", fleet.await, |fleet| {
-        fleet.client.endpoint().to_owned()
-    })?;
+    let fleet =
+        findings.note("endpoint", fleet.await, |fleet| fleet.client.endpoint().to_owned())?;
     if fleet.target != Target::Local {
-        findings.note(
-            "credentials",
-            fleet.identity.credentials().await,
-            |found| match found.expiry().and_then(|at| at.try_into().ok()) {
+        findings.note("credentials", fleet.identity.credentials().await, |found| {
+            match found.expiry().and_then(|at| at.try_into().ok()) {
                 Some(at) => format!("valid for {}", text::between(Timestamp::now(), at)),
                 None => "found".to_owned(),
-            },
-        )?;
+            }
+        })?;
     }
 
     let status = findings.note("API", fleet.call(&Status {}).await, |status| {
-        format!(
-            "answers, with {} in the queue",
-            text::count(status.queue.len(), "job")
-        )
+        format!("answers, with {} in the queue", text::count(status.queue.len(), "job"))
     })?;
-    findings.note("clock", check_clock(status.now), |()| {
-        "agrees with the fleet's".to_owned()
-    });
+    findings.note("clock", check_clock(status.now), |()| "agrees with the fleet's".to_owned());
 
     if status.boxes.is_empty() {
-        findings.note("boxes", Ok(()), |()| {
-            "none is up, so the path to one is untested".to_owned()
-        });
+        findings
+            .note("boxes", Ok(()), |()| "none is up, so the path to one is untested".to_owned());
     }
     let reached = join_all(status.boxes.iter().map(reach)).await;
     for (found, reached) in status.boxes.iter().zip(reached) {
@@ -141,10 +119,7 @@ fn check_clock(theirs: Timestamp) -> Result<()> {
     ensure!(
         skew <= CLOCK_TOLERANCE,
         Problem::new(
-            format!(
-                "it is {} off, and AWS refuses calls at 5m",
-                text::duration(skew)
-            ),
+            format!("it is {} off, and AWS refuses calls at 5m", text::duration(skew)),
             "let this machine set its time from the network",
         )
     );

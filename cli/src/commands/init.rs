@@ -15,10 +15,8 @@ const SKILL_PATH: &str = ".claude/skills/testbed/SKILL.md";
 const SKILL: &str = include_str!("init/SKILL.md");
 
 /// A lockfile, and the config for projects that have it.
-const RECIPES: [(&str, &str); 2] = [
-    ("Cargo.lock", include_str!("init/rust.toml")),
-    ("uv.lock", include_str!("init/python.toml")),
-];
+const RECIPES: [(&str, &str); 2] =
+    [("Cargo.lock", include_str!("init/rust.toml")), ("uv.lock", include_str!("init/python.toml"))];
 
 /// A lockfile whose set-up the box detects, and its package manager.
 const MANAGERS: [(&str, &str); 2] = [("pnpm-lock.yaml", "pnpm"), ("package-lock.json", "npm")];
@@ -54,12 +52,9 @@ pub fn run(args: Args) -> Result<u8> {
     let endpoint = args.endpoint.or_else(|| variable("TESTBED_ENDPOINT"));
     let config = detect(root, endpoint.as_deref())?;
     let workflow_path = fallback::workflow_path();
-    let workflow = args
-        .fallback
-        .then_some((&workflow_path[..], fallback::WORKFLOW));
-    for (path, contents) in [(config::FILE, &config[..]), (SKILL_PATH, SKILL)]
-        .into_iter()
-        .chain(workflow)
+    let workflow = args.fallback.then_some((&workflow_path[..], fallback::WORKFLOW));
+    for (path, contents) in
+        [(config::FILE, &config[..]), (SKILL_PATH, SKILL)].into_iter().chain(workflow)
     {
         let file = root.join(path);
         if file.symlink_metadata().is_ok() && !args.force {
@@ -100,15 +95,9 @@ fn detect(root: &Path, endpoint: Option<&str>) -> Result<String> {
         for (script, preset) in scripts {
             // npm keeps the arguments after a script's name for itself.
             let separator = if manager == "npm" { " --" } else { "" };
-            writeln!(
-                config,
-                "\n[presets.{preset}]\nrun = \"{manager} run {script}{separator}\""
-            )?;
+            writeln!(config, "\n[presets.{preset}]\nrun = \"{manager} run {script}{separator}\"")?;
             if preset == "e2e" {
-                writeln!(
-                    config,
-                    "artifacts = [\"test-results/**\", \"playwright-report/**\"]"
-                )?;
+                writeln!(config, "artifacts = [\"test-results/**\", \"playwright-report/**\"]")?;
             }
         }
     } else if let Some((_, recipe)) = RECIPES.into_iter().find(|(file, _)| has(file)) {

@@ -13,14 +13,6 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<u8> {
-    ui::print(
-        context
-            .fleet()
-            .await?
-            .find_box(&args.name)
-            .await?
-            .address
-            .ip(),
-    );
+    ui::print(context.fleet().await?.find_box(&args.name).await?.address.ip());
     Ok(0)
 }

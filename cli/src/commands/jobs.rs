@@ -31,9 +31,7 @@ pub async fn run(context: &Context, args: Args) -> Result<u8> {
         ui::note("no job has run yet");
     } else {
         let now = Timestamp::now();
-        let header = [
-            "JOB", "PROJECT", "CALLER", "KIND", "OUTCOME", "TOOK", "AGE", "COMMAND",
-        ];
+        let header = ["JOB", "PROJECT", "CALLER", "KIND", "OUTCOME", "TOOK", "AGE", "COMMAND"];
         ui::print(text::table(header, jobs.iter().map(|job| row(job, now))));
     }
     Ok(0)
@@ -46,9 +44,7 @@ fn row(job: &JobSummary, now: Timestamp) -> [String; 8] {
         (None, Some(_)) => "running".to_owned(),
         (None, None) => "queued".to_owned(),
     };
-    let took = job
-        .started_at
-        .map(|start| text::between(start, job.ended_at.unwrap_or(now)));
+    let took = job.started_at.map(|start| text::between(start, job.ended_at.unwrap_or(now)));
     [
         job.job.to_string(),
         job.project.to_string(),

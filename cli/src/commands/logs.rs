@@ -29,10 +29,10 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> Result<u8> {
     let run = Named::find(context, &args.job).await?;
     // One shard on its own needs no prefix.
-    let parts = run.parts.iter().map(|part| Part {
-        shard: part.shard.filter(|_| run.parts.len() > 1),
-        ..part.clone()
-    });
+    let parts = run
+        .parts
+        .iter()
+        .map(|part| Part { shard: part.shard.filter(|_| run.parts.len() > 1), ..part.clone() });
     let print_all = async {
         let mut printers = parts
             .zip(run.views().await?)
@@ -63,23 +63,12 @@ async fn print(fleet: &Fleet, part: Part, mut view: JobView, follow: bool) -> Re
                 if stored::has_log(verdict) || bucket.log(&part.job).await?.is_some() {
                     return stored::replay(&bucket, &part.job, &mut sink).await;
                 }
-                ui::note(format!(
-                    "{part} has no log (outcome: {})",
-                    verdict.outcome.name()
-                ));
+                ui::note(format!("{part} has no log (outcome: {})", verdict.outcome.name()));
                 return Ok(());
             }
-            JobState::Leased(
-                lease @ Lease {
-                    ticket: Some(ticket),
-                    ..
-                },
-            ) if view.attempts > 0 => {
+            JobState::Leased(lease @ Lease { ticket: Some(ticket), .. }) if view.attempts > 0 => {
                 let hold = (lease.box_id.clone(), lease.hold.clone());
-                if last_hold
-                    .replace(hold.clone())
-                    .is_some_and(|last| last != hold)
-                {
+                if last_hold.replace(hold.clone()).is_some_and(|last| last != hold) {
                     sink = Sink::new(&part);
                 }
                 match watch(lease, ticket, &mut sink, follow).await {

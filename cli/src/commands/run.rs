@@ -126,11 +126,7 @@ impl Common {
         plan.spec.image = self.image.or(plan.spec.image.take());
         plan.spec.setup.enabled &= !self.no_setup;
         plan.queue_timeout = self.queue_timeout.unwrap_or(plan.queue_timeout);
-        plan.record.report = self
-            .report
-            .map(std::path::absolute)
-            .transpose()?
-            .map(Into::into);
+        plan.record.report = self.report.map(std::path::absolute).transpose()?.map(Into::into);
         Ok(())
     }
 }
@@ -147,12 +143,8 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
     let preset = preset.transpose()?.cloned();
     let mut plan = Plan::new(context, checkout)?;
     if let Some((name, preset)) = args.preset.as_ref().zip(preset.as_ref()) {
-        plan.fallback = fallback::qualify(
-            checkout,
-            name,
-            args.reference.as_deref(),
-            box_only(&args, preset),
-        )?;
+        plan.fallback =
+            fallback::qualify(checkout, name, args.reference.as_deref(), box_only(&args, preset))?;
     }
     let spec = &mut plan.spec;
 
@@ -162,10 +154,7 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
     let words = shlex::split(&plan.command).unwrap_or_default();
     ensure!(
         !classify::is_testbed(&words),
-        Problem::new(
-            "a job cannot be testbed itself",
-            "leave out the second `testbed run --`"
-        )
+        Problem::new("a job cannot be testbed itself", "leave out the second `testbed run --`")
     );
     if preset.is_none() && is_script(&args.command) {
         ui::warn("the whole command is one argument, and no shell reads it: try `-- sh -c '...'`");
@@ -177,10 +166,7 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
 
     let preset = preset.unwrap_or_default();
     plan.kind = preset.kind.unwrap_or_else(|| {
-        let argv = spec
-            .argv
-            .iter()
-            .map(|arg| arg.to_string_lossy().into_owned());
+        let argv = spec.argv.iter().map(|arg| arg.to_string_lossy().into_owned());
         classify::kind(&argv.collect::<Vec<_>>(), &config.heavy, &config.light)
     });
     check_combination(&preset, args.pull, args.shards, args.detach, args.tty)?;
@@ -206,17 +192,12 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
     let named = &mut plan.env.named;
     named.extend(env::values(&preset.env));
     if args.tty {
-        named.insert(
-            "TERM".into(),
-            std::env::var_os("TERM").unwrap_or("xterm".into()),
-        );
+        named.insert("TERM".into(), std::env::var_os("TERM").unwrap_or("xterm".into()));
     }
     for setting in &args.env {
         match variable(setting)? {
             (name, Some(value)) => drop(named.insert(name, value)),
-            (name, None) => ui::warn(format!(
-                "{name} is not set here, so the job does not get it"
-            )),
+            (name, None) => ui::warn(format!("{name} is not set here, so the job does not get it")),
         }
     }
     plan.check_size()?;
@@ -239,9 +220,7 @@ fn box_only(args: &Args, preset: &Preset) -> Option<&'static str> {
         ("pulling", args.pull || preset.pull),
         ("sharding", args.shards.or(preset.shards).is_some()),
     ];
-    asked
-        .into_iter()
-        .find_map(|(what, is_asked)| is_asked.then_some(what))
+    asked.into_iter().find_map(|(what, is_asked)| is_asked.then_some(what))
 }
 
 /// The flags exclude each other on their own. This is for the pairs that a preset has a part in.

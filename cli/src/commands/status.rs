@@ -55,21 +55,13 @@ pub async fn run(context: &Context, args: Args) -> Result<u8> {
 }
 
 fn render(status: &FleetStatus) -> String {
-    let FleetStatus {
-        now,
-        boxes,
-        queue,
-        decisions,
-    } = status;
+    let FleetStatus { now, boxes, queue, decisions } = status;
     let mut sections = Vec::new();
     if boxes.is_empty() {
         sections.push("No box is up. The next job starts one.".to_owned());
     } else {
         let header = ["BOX", "GROUP", "IMAGE AGE", "DISKS", "STATE"];
-        sections.push(text::table(
-            header,
-            boxes.iter().map(|found| box_row(found, *now)),
-        ));
+        sections.push(text::table(header, boxes.iter().map(|found| box_row(found, *now))));
         let slots = boxes.iter().flat_map(|found| {
             found.slots.iter().map(|slot| {
                 let place = format!("{} {}", found.box_id, slot.slot);
@@ -83,9 +75,7 @@ fn render(status: &FleetStatus) -> String {
         let first = queue.iter().zip(1..=QUEUE_SHOWN);
         let rows =
             first.map(|(job, n)| job_row(n.to_string(), job.kind.to_string(), Some(job), *now));
-        let header = [
-            "QUEUE", "KIND", "JOB", "PROJECT", "CALLER", "FOR", "COMMAND",
-        ];
+        let header = ["QUEUE", "KIND", "JOB", "PROJECT", "CALLER", "FOR", "COMMAND"];
         let mut table = text::table(header, rows);
         if queue.len() > QUEUE_SHOWN {
             table += &format!("\nand {} more", queue.len() - QUEUE_SHOWN);
@@ -116,10 +106,7 @@ fn box_row(found: &BoxStatus, now: Timestamp) -> [String; 5] {
         Group::Heavy => "heavy",
         Group::Light => "light",
     };
-    let image_age = found
-        .vitals
-        .image_built_at
-        .map(|built| text::between(built, now));
+    let image_age = found.vitals.image_built_at.map(|built| text::between(built, now));
     let disks: Vec<String> = found.vitals.disks.iter().map(disk_bar).collect();
     [
         found.box_id.to_string(),
@@ -132,25 +119,13 @@ fn box_row(found: &BoxStatus, now: Timestamp) -> [String; 5] {
 
 /// Shows bytes or inodes, whichever will run out first.
 fn disk_bar(disk: &DiskUse) -> String {
-    let percent = |used: u64, total| {
-        used.saturating_mul(100)
-            .checked_div(total)
-            .unwrap_or(0)
-            .min(100)
-    };
+    let percent =
+        |used: u64, total| used.saturating_mul(100).checked_div(total).unwrap_or(0).min(100);
     let bytes = percent(disk.bytes_used, disk.bytes_total);
     let inodes = percent(disk.inodes_used, disk.inodes_total);
-    let (percent, of) = if inodes > bytes {
-        (inodes, " of inodes")
-    } else {
-        (bytes, "")
-    };
+    let (percent, of) = if inodes > bytes { (inodes, " of inodes") } else { (bytes, "") };
     let bar = "#".repeat((percent * BAR_CELLS).div_ceil(100) as usize);
-    format!(
-        "{} [{bar:.<width$}] {percent}%{of}",
-        disk.name,
-        width = BAR_CELLS as usize
-    )
+    format!("{} [{bar:.<width$}] {percent}%{of}", disk.name, width = BAR_CELLS as usize)
 }
 
 fn job_row(place: String, kind: String, job: Option<&JobSummary>, now: Timestamp) -> [String; 7] {
@@ -158,15 +133,7 @@ fn job_row(place: String, kind: String, job: Option<&JobSummary>, now: Timestamp
         return [&place, &kind, "free", "", "", "", ""].map(str::to_owned);
     };
     let since = text::between(job.started_at.unwrap_or(job.claimed_at), now);
-    [
-        place,
-        kind,
-        job.job.to_string(),
-        job.project.to_string(),
-        caller(job),
-        since,
-        command(job),
-    ]
+    [place, kind, job.job.to_string(), job.project.to_string(), caller(job), since, command(job)]
 }
 
 #[cfg(test)]

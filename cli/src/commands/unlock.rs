@@ -32,22 +32,12 @@ pub async fn run(context: &Context, args: Args) -> Result<u8> {
     if let Some(wanted) = args.slot {
         slots.retain(|slot| slot.slot == SlotId(wanted));
         let missing = format!("{box_id} has no slot {wanted}");
-        ensure!(
-            !slots.is_empty(),
-            Problem::new(missing, "`testbed status` lists the slots")
-        );
+        ensure!(!slots.is_empty(), Problem::new(missing, "`testbed status` lists the slots"));
     }
 
-    let jobs: Vec<_> = slots
-        .iter()
-        .flat_map(|slot| &slot.job)
-        .map(|held| held.job.clone())
-        .collect();
-    try_join_all(
-        jobs.iter()
-            .map(|job| super::cancel::stop(&fleet, job, args.grace)),
-    )
-    .await?;
+    let jobs: Vec<_> =
+        slots.iter().flat_map(|slot| &slot.job).map(|held| held.job.clone()).collect();
+    try_join_all(jobs.iter().map(|job| super::cancel::stop(&fleet, job, args.grace))).await?;
     let unlock = Unlock { box_id, jobs };
     let forced = fleet.call(&unlock).await?;
     for slot in slots {

@@ -62,9 +62,9 @@ pub async fn run(context: &Context, args: Args) -> Result<u8> {
 
 fn tell_where(view: &JobView) {
     let place = match &view.state {
-        JobState::Queued {
-            position, reason, ..
-        } => format!("is number {position} in the queue ({reason})"),
+        JobState::Queued { position, reason, .. } => {
+            format!("is number {position} in the queue ({reason})")
+        }
         JobState::Leased(lease) => format!("still runs on {}", lease.box_id),
         JobState::Away { .. } => "still runs on the fallback's runners".to_owned(),
         JobState::Ended { .. } => return,

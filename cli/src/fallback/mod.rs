@@ -41,11 +41,7 @@ impl Liaison {
         let why_not = match pushed.clone() {
             Err(why_not) => why_not,
             Ok(Pushed { preset, commit }) => match client
-                .call(&Dispatch {
-                    job: job.clone(),
-                    preset,
-                    commit,
-                })
+                .call(&Dispatch { job: job.clone(), preset, commit })
                 .await
             {
                 Ok(()) => return,

@@ -28,9 +28,7 @@ pub fn qualify(
     };
     let git = |args: &[&str]| -> Result<String> {
         let mut git = Command::new("git");
-        git.arg("--no-optional-locks")
-            .args(args)
-            .current_dir(checkout.worktree.root());
+        git.arg("--no-optional-locks").args(args).current_dir(checkout.worktree.root());
         let output = git.stdin(Stdio::null()).output()?;
         ensure!(
             output.status.success(),
@@ -38,43 +36,25 @@ pub fn qualify(
             args[0],
             String::from_utf8_lossy(&output.stderr).trim()
         );
-        Ok(String::from_utf8_lossy(&output.stdout)
-            .trim_end()
-            .to_owned())
+        Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
     };
     let commit_of = |name: &str| {
-        git(&[
-            "rev-parse",
-            "--verify",
-            "--end-of-options",
-            &format!("{name}^{{commit}}"),
-        ])
-        .map_err(|_| {
-            Problem::new(
-                format!("--ref: `{name}` names no commit"),
-                "give a branch, a tag or a hash",
-            )
-        })
+        git(&["rev-parse", "--verify", "--end-of-options", &format!("{name}^{{commit}}")]).map_err(
+            |_| {
+                Problem::new(
+                    format!("--ref: `{name}` names no commit"),
+                    "give a branch, a tag or a hash",
+                )
+            },
+        )
     };
 
     let commit = commit_of(reference)?;
-    let includes = checkout
-        .config
-        .include
-        .iter()
-        .map(|glob| format!(":(glob){glob}"))
-        .collect::<Vec<_>>();
-    let ignored = [
-        "ls-files",
-        "--others",
-        "--ignored",
-        "--exclude-standard",
-        "--",
-    ];
-    let included: Vec<&str> = ignored
-        .into_iter()
-        .chain(includes.iter().map(String::as_str))
-        .collect();
+    let includes =
+        checkout.config.include.iter().map(|glob| format!(":(glob){glob}")).collect::<Vec<_>>();
+    let ignored = ["ls-files", "--others", "--ignored", "--exclude-standard", "--"];
+    let included: Vec<&str> =
+        ignored.into_iter().chain(includes.iter().map(String::as_str)).collect();
     let why_not = if let Some(feature) = box_only {
         format!("{feature} needs a box")
     } else if commit_of("HEAD").ok().as_ref() != Some(&commit) {
@@ -88,18 +68,12 @@ pub fn qualify(
     .is_empty()
     {
         "the worktree has uncommitted changes".into()
-    } else if git(&["ls-files", "-v"])?
-        .lines()
-        .any(|line| !line.starts_with('H'))
-    {
+    } else if git(&["ls-files", "-v"])?.lines().any(|line| !line.starts_with('H')) {
         "git does not watch every file (a sparse checkout, or assume-unchanged)".into()
     } else if !includes.is_empty() && !git(&included)?.is_empty() {
         "`include` adds files that no commit has".into()
     } else {
-        return Ok(Ok(Pushed {
-            preset: preset.into(),
-            commit,
-        }));
+        return Ok(Ok(Pushed { preset: preset.into(), commit }));
     };
     Ok(Err(why_not))
 }

@@ -49,9 +49,7 @@ pub(super) async fn hand_over(run: &Run) -> Result<u8> {
         return Err(error);
     }
     let (kind, id) = (run.plan.kind, &run.plan.record.id);
-    ui::note(format!(
-        "{kind} job {id} is detached: `testbed wait {id}` gives its verdict"
-    ));
+    ui::note(format!("{kind} job {id} is detached: `testbed wait {id}` gives its verdict"));
     ui::print(id);
     Ok(0)
 }

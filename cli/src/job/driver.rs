@@ -73,10 +73,7 @@ impl<'a> Driver<'a> {
                 Outcome::lost(&error).into()
             }
         };
-        let (box_id, results) = self
-            .attempt
-            .map(|last| (last.lease.box_id, last.results))
-            .unzip();
+        let (box_id, results) = self.attempt.map(|last| (last.lease.box_id, last.results)).unzip();
         let scan = tree::scanned(&self.run.scan).map(|scanned| scanned.took);
         Some(Ended {
             part: self.part,
@@ -138,27 +135,17 @@ impl<'a> Driver<'a> {
         let (since, before) = (Instant::now(), self.queued);
         let (kind, limit) = (self.view.kind, self.run.plan.queue_timeout);
         let (mut meter, mut liaison) = (Meter::after(Duration::ZERO), Liaison::default());
-        while let JobState::Queued {
-            position,
-            reason,
-            poll_after,
-            stranded,
-        } = &self.view.state
-        {
+        while let JobState::Queued { position, reason, poll_after, stranded } = &self.view.state {
             self.queued = before + since.elapsed();
             let Some(left) = limit.checked_sub(self.queued) else {
                 bail!(no_slot(kind, limit, reason, &self.run.fleet.target));
             };
             let part = &self.part;
-            meter.show(
-                &format!("{kind} {part} is number {position} in the queue ({reason})"),
-                None,
-            );
+            meter
+                .show(&format!("{kind} {part} is number {position} in the queue ({reason})"), None);
             let Run { fleet, plan, .. } = self.run;
             if *stranded && fleet.target != Target::Local {
-                liaison
-                    .offer(&fleet.client, &part.job, &plan.fallback)
-                    .await;
+                liaison.offer(&fleet.client, &part.job, &plan.fallback).await;
             }
             tokio::select! {
                 () = sleep(left.min(*poll_after)) => self.poll().await?,
@@ -189,10 +176,7 @@ fn no_slot(kind: Kind, waited: Duration, reason: &str, target: &Target) -> Probl
         (Target::Stack(_), Kind::Light) => "raise LightMax".to_owned(),
     };
     Problem::new(
-        format!(
-            "no {kind} slot became free in {} ({reason})",
-            text::duration(waited)
-        ),
+        format!("no {kind} slot became free in {} ({reason})", text::duration(waited)),
         format!("see who holds them with `testbed status`, or {more}"),
     )
 }

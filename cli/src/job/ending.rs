@@ -89,11 +89,7 @@ pub async fn conclude(
         }
     }
     verdict::tell(record, &jobs, &failures);
-    let status = if is_whole {
-        worst(&jobs).exit_code()
-    } else {
-        FAILURE
-    };
+    let status = if is_whole { worst(&jobs).exit_code() } else { FAILURE };
     if let Some(file) = record.report() {
         // It may be stdout itself, and must then follow the output.
         interrupt::unless_overdue(ui::drained()).await;

@@ -32,11 +32,7 @@ impl Input {
     /// The caller's stdin if `forward`, else an empty one.
     pub fn new(forward: bool) -> Self {
         Self {
-            source: if forward {
-                Source::Untouched
-            } else {
-                Source::Ended
-            },
+            source: if forward { Source::Untouched } else { Source::Ended },
             untaken: BytesMut::new(),
             taken: 0,
         }
@@ -49,9 +45,7 @@ impl Input {
 
     /// The job has taken this much in all.
     pub fn taken(&mut self, total: u64) {
-        let more = total
-            .saturating_sub(self.taken)
-            .min(self.untaken.len() as u64);
+        let more = total.saturating_sub(self.taken).min(self.untaken.len() as u64);
         self.untaken.advance(more as usize);
         self.taken += more;
     }
@@ -60,8 +54,7 @@ impl Input {
     pub fn resume(&self) -> impl Iterator<Item = ToBox> {
         let data = self.untaken.chunks(CHUNK_BYTES);
         let end = matches!(self.source, Source::Ended).then_some(ToBox::CloseStdin);
-        data.map(|data| ToBox::Stdin(Bytes::copy_from_slice(data)))
-            .chain(end)
+        data.map(|data| ToBox::Stdin(Bytes::copy_from_slice(data))).chain(end)
     }
 
     /// The next frame to send. It waits while the window is full, and for ever after the end.

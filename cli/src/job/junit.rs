@@ -19,14 +19,9 @@ const LINE_BYTES: usize = 160;
 /// A line for each failing test. A file that is not JUnit has none.
 pub fn failures(artifacts: &[PathBuf]) -> Vec<String> {
     let is_xml = |path: &&PathBuf| path.extension().is_some_and(|suffix| suffix == "xml");
-    let files = artifacts
-        .iter()
-        .filter(is_xml)
-        .filter(|path| !path.is_symlink());
+    let files = artifacts.iter().filter(is_xml).filter(|path| !path.is_symlink());
     let files = files.flat_map(File::open);
-    files
-        .flat_map(|file| read(BufReader::new(file.take(READ_BYTES))))
-        .collect()
+    files.flat_map(|file| read(BufReader::new(file.take(READ_BYTES)))).collect()
 }
 
 fn read(xml: impl BufRead) -> Vec<String> {
@@ -85,10 +80,7 @@ mod tests {
               <testcase name="is skipped"><skipped/></testcase>
               <error message="outside any test"/>
             </testsuite><testcase name="is cut sh"#;
-        assert_eq!(
-            read(xml.as_bytes()),
-            ["cart > adds <2>: expected 3", "pay refunds"]
-        );
+        assert_eq!(read(xml.as_bytes()), ["cart > adds <2>: expected 3", "pay refunds"]);
         assert!(read(&b"\xff not xml"[..]).is_empty());
     }
 }

@@ -58,13 +58,7 @@ pub async fn start(home: &Path, checkout: Checkout, plan: Plan) -> Result<u8> {
     });
     let fleet = Fleet::connect(home, &plan.record.target).await?;
     interrupt::listen()?;
-    let run = Run {
-        home: home.to_owned(),
-        plan,
-        fleet,
-        scan,
-        began,
-    };
+    let run = Run { home: home.to_owned(), plan, fleet, scan, began };
 
     let views = run.claim().await?;
     let record = &run.plan.record;

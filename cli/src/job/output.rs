@@ -19,10 +19,7 @@ impl Sink {
     pub fn new(part: &Part) -> Self {
         let lines =
             |shard| [Stream::Stdout, Stream::Stderr].map(|stream| Lines::new(stream, shard));
-        Self {
-            cursor: 0,
-            lines: part.shard.map(lines),
-        }
+        Self { cursor: 0, lines: part.shard.map(lines) }
     }
 
     /// Waits until more may be written. After a signal nothing waits for a reader any more.
@@ -38,9 +35,7 @@ impl Sink {
             Output::Cut(count) => {
                 self.flush();
                 let count = ui::text::bytes(count);
-                ui::warn(format!(
-                    "{count} of output are cut here: the log passed its cap"
-                ));
+                ui::warn(format!("{count} of output are cut here: the log passed its cap"));
             }
         }
     }
@@ -83,11 +78,7 @@ struct Lines {
 
 impl Lines {
     fn new(stream: Stream, shard: u32) -> Self {
-        Self {
-            stream,
-            prefix: format!("[{shard}] "),
-            unfinished: Vec::new(),
-        }
+        Self { stream, prefix: format!("[{shard}] "), unfinished: Vec::new() }
     }
 
     /// The lines that `data` completes, each behind the prefix.

@@ -53,10 +53,7 @@ impl Plan {
     pub fn new(context: &Context, checkout: &Checkout) -> Result<Self> {
         let Checkout { worktree, config } = checkout;
         let target = context.target(config)?;
-        let project = config
-            .project
-            .as_ref()
-            .unwrap_or(worktree.default_project());
+        let project = config.project.as_ref().unwrap_or(worktree.default_project());
         Ok(Self {
             project: project.clone(),
             kind: Kind::Light,

@@ -124,12 +124,10 @@ impl Record {
     fn latest(home: &Path) -> Result<Self> {
         let last = home.join(format!("worktrees/{}/last", current_worktree()?.id()));
         let record = fs::read_to_string(last).ok();
-        record
-            .and_then(|id| Self::load(home, &id))
-            .context(Problem::new(
-                "no job has been started from this worktree",
-                "name one: `testbed jobs` lists them",
-            ))
+        record.and_then(|id| Self::load(home, &id)).context(Problem::new(
+            "no job has been started from this worktree",
+            "name one: `testbed jobs` lists them",
+        ))
     }
 
     fn of_a_stranger(id: JobId, target: Target) -> Self {
@@ -183,11 +181,7 @@ impl Named {
                 })
             }
         };
-        Ok(Self {
-            fleet,
-            record,
-            parts,
-        })
+        Ok(Self { fleet, record, parts })
     }
 
     /// Where each of its jobs stands.
@@ -224,9 +218,7 @@ fn forget_old(home: &Path) {
         let changed = entry.metadata().and_then(|metadata| metadata.modified());
         if changed.is_ok_and(|changed| changed.elapsed().is_ok_and(|age| age > KEPT_FOR)) {
             let path = entry.path();
-            fs::remove_file(&path)
-                .or_else(|_| fs::remove_dir_all(&path))
-                .ok();
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).ok();
         }
     }
 }

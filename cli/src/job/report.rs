@@ -38,15 +38,8 @@ struct Facts<'a> {
 
 impl<'a> Facts<'a> {
     fn of(job: &'a Ended) -> Self {
-        let here = job
-            .phases
-            .iter()
-            .map(|(name, took)| (*name, took.as_millis() as u64));
-        let there = job
-            .verdict
-            .phases_ms
-            .iter()
-            .map(|(name, ms)| (name.as_str(), *ms));
+        let here = job.phases.iter().map(|(name, took)| (*name, took.as_millis() as u64));
+        let there = job.verdict.phases_ms.iter().map(|(name, ms)| (name.as_str(), *ms));
         Self {
             job: &job.part.job,
             box_id: job.box_id.as_ref(),
@@ -85,10 +78,7 @@ pub fn write(file: &Path, record: &Record, jobs: &[Ended], exit_code: u8) -> Res
         },
         shards: shards.map(Facts::of).collect(),
     };
-    store(
-        file,
-        format!("{}\n", serde_json::to_string_pretty(&report)?).as_bytes(),
-    )
+    store(file, format!("{}\n", serde_json::to_string_pretty(&report)?).as_bytes())
 }
 
 fn store(file: &Path, contents: &[u8]) -> Result<()> {

@@ -62,15 +62,9 @@ pub async fn deliver(
         }
         packed => packed,
     };
-    ensure!(
-        root.join(".git").exists(),
-        "{} is no longer a worktree",
-        root.display()
-    );
+    ensure!(root.join(".git").exists(), "{} is no longer a worktree", root.display());
     let shard = job.part.shard.zip(record.shards);
-    let into = shard
-        .map(|(shard, shards)| shard_folder(root, shard, shards))
-        .transpose()?;
+    let into = shard.map(|(shard, shards)| shard_folder(root, shard, shards)).transpose()?;
     let mut applied = Applied::default();
     if let Some(mut packed) = packed {
         packed.rewind()?;
@@ -91,16 +85,9 @@ pub async fn deliver(
     }
     tell(&applied);
     if has_exited && !record.artifacts.is_empty() && applied.artifacts.is_empty() {
-        ui::note(format!(
-            "no artifact matches {}",
-            record.artifacts.join(" or ")
-        ));
+        ui::note(format!("no artifact matches {}", record.artifacts.join(" or ")));
     }
-    Ok(applied
-        .artifacts
-        .iter()
-        .map(|path| root.join(path.as_path()))
-        .collect())
+    Ok(applied.artifacts.iter().map(|path| root.join(path.as_path())).collect())
 }
 
 /// An empty folder for a shard. Nothing of an earlier, larger run may pass for this one's either.
@@ -129,11 +116,7 @@ fn tell(applied: &Applied) {
         ("deleted", "file", &applied.deleted),
     ] {
         if !paths.is_empty() {
-            ui::note(format!(
-                "{verb} {}: {}",
-                text::count(paths.len(), noun),
-                first_few(paths)
-            ));
+            ui::note(format!("{verb} {}: {}", text::count(paths.len(), noun), first_few(paths)));
         }
     }
     for conflict in &applied.conflicts {
@@ -142,14 +125,10 @@ fn tell(applied: &Applied) {
             None => "the job deleted it".to_owned(),
         };
         let path = &conflict.path;
-        ui::warn(format!(
-            "{path} changed here meanwhile: yours is kept, and {theirs}"
-        ));
+        ui::warn(format!("{path} changed here meanwhile: yours is kept, and {theirs}"));
     }
     let refused = applied.refused.iter();
-    let refused: Vec<_> = refused
-        .map(|file| format!("{} ({})", file.path, file.reason))
-        .collect();
+    let refused: Vec<_> = refused.map(|file| format!("{} ({})", file.path, file.reason)).collect();
     if !refused.is_empty() {
         ui::warn(format!("not written: {}", first_few(&refused)));
     }
@@ -157,10 +136,7 @@ fn tell(applied: &Applied) {
 
 fn first_few(items: &[impl Display]) -> String {
     let shown = items.iter().take(NAMES_SHOWN).map(ToString::to_string);
-    let shown = shown
-        .map(|item| text::printable(&item))
-        .collect::<Vec<_>>()
-        .join(", ");
+    let shown = shown.map(|item| text::printable(&item)).collect::<Vec<_>>().join(", ");
     match items.len().saturating_sub(NAMES_SHOWN) {
         0 => shown,
         more => format!("{shown} and {more} more"),

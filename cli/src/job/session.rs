@@ -152,9 +152,7 @@ impl Session<'_> {
             async {
                 sleep(SLOW_CANCEL).await;
                 if interrupt::signal() != Some(libc::SIGPIPE) {
-                    ui::note(format!(
-                        "stopping {part}; press Ctrl-C again to leave at once"
-                    ));
+                    ui::note(format!("stopping {part}; press Ctrl-C again to leave at once"));
                 }
                 run.withdraw(&part.job, None).await;
             }
@@ -190,9 +188,7 @@ impl Session<'_> {
 
     async fn handle(&mut self, frame: ToCaller) -> Result<Option<Parting>> {
         match frame {
-            ToCaller::Welcome {
-                wants_start, stdin, ..
-            } => self.welcome(wants_start, stdin)?,
+            ToCaller::Welcome { wants_start, stdin, .. } => self.welcome(wants_start, stdin)?,
             ToCaller::Rejected(problem) => return Ok(Some(Parting::Rejected(problem))),
             ToCaller::Released { reason } => return Ok(Some(Parting::Released(reason))),
             ToCaller::Sync(data) => self.link.feed_pipe(data).await,
@@ -218,8 +214,7 @@ impl Session<'_> {
                     none => none.insert(tempfile::tempfile_in(&self.run.home)?),
                 };
                 super::results::check_size(file.metadata()?.len())?;
-                file.write_all(&data)
-                    .context("cannot keep the job's results")?;
+                file.write_all(&data).context("cannot keep the job's results")?;
             }
             ToCaller::Ended(verdict) => {
                 self.check_tree(&verdict)?;
@@ -271,20 +266,14 @@ impl Session<'_> {
     fn check_tree(&self, verdict: &Verdict) -> Result<()> {
         if let Outcome::Exited { .. } = verdict.outcome {
             let ours = tree::scanned(&self.run.scan).map(|ours| ours.snapshot.id().to_string());
-            anyhow::ensure!(
-                verdict.tree == ours,
-                "the box ran another tree than the worktree's"
-            );
+            anyhow::ensure!(verdict.tree == ours, "the box ran another tree than the worktree's");
         }
         Ok(())
     }
 
     fn broken(&self, error: &io::Error) -> Parting {
         let problem = Problem::new(
-            format!(
-                "lost the connection to {}: {error}",
-                self.attempt.lease.box_id
-            ),
+            format!("lost the connection to {}: {error}", self.attempt.lease.box_id),
             "`testbed status` shows the box, and `testbed doctor` tests the path to it",
         );
         match error.kind() {

@@ -48,10 +48,7 @@ pub fn tell(record: &Record, jobs: &[Ended], failing_tests: &[String]) {
     }
     if record.shards.is_some() {
         let passed = jobs.iter().filter(|job| job.exit_code() == 0).count();
-        ui::note(format!(
-            "{passed} of {} passed",
-            text::count(jobs.len(), "shard")
-        ));
+        ui::note(format!("{passed} of {} passed", text::count(jobs.len(), "shard")));
     }
     if let Some(job) = next {
         ui::hint(format!("`testbed logs {job}` prints its output"));
@@ -81,10 +78,7 @@ fn judge(job: &Ended) -> Judgement {
         )),
         Outcome::Cancelled => error(format!("{} was cancelled", job.part), &logs),
         Outcome::TimedOut { limit } => error(
-            format!(
-                "the command was stopped at its time limit of {}",
-                text::duration(*limit)
-            ),
+            format!("the command was stopped at its time limit of {}", text::duration(*limit)),
             "raise the limit with --timeout",
         ),
         Outcome::OutOfMemory { limit } => error(
@@ -104,24 +98,14 @@ fn judge(job: &Ended) -> Judgement {
         ),
         Outcome::Lost { problem } => error(
             problem.message.clone(),
-            problem
-                .hint
-                .as_deref()
-                .unwrap_or("testbed failed, not the command: run it again"),
+            problem.hint.as_deref().unwrap_or("testbed failed, not the command: run it again"),
         ),
     }
 }
 
 fn failure(job: &Ended, code: u8) -> String {
-    let phase = job
-        .verdict
-        .phases_ms
-        .iter()
-        .find(|(name, _)| name == "command");
+    let phase = job.verdict.phases_ms.iter().find(|(name, _)| name == "command");
     let took =
         phase.map(|(_, ms)| format!(" after {}", text::duration(Duration::from_millis(*ms))));
-    format!(
-        "the command failed with exit {code}{}",
-        took.unwrap_or_default()
-    )
+    format!("the command failed with exit {code}{}", took.unwrap_or_default())
 }

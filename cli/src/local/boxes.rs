@@ -34,13 +34,9 @@ pub fn places(folder: &Folder) -> Result<Vec<Place>> {
     let mut places = Vec::new();
     for entry in fs::read_dir(folder.join("boxes"))? {
         let path = entry?.path();
-        let id = fs::read_to_string(path.join("id"))
-            .ok()
-            .and_then(|id| id.parse::<BoxId>().ok());
+        let id = fs::read_to_string(path.join("id")).ok().and_then(|id| id.parse::<BoxId>().ok());
         let Some(id) = id else { continue };
-        let group = GROUPS
-            .into_iter()
-            .find(|group| id.as_str().starts_with(&group.to_string()));
+        let group = GROUPS.into_iter().find(|group| id.as_str().starts_with(&group.to_string()));
         places.extend(group.map(|group| Place { group, path, id }));
     }
     Ok(places)
@@ -49,9 +45,7 @@ pub fn places(folder: &Folder) -> Result<Vec<Place>> {
 impl Place {
     fn take(folder: &Folder, group: Group) -> Result<Self> {
         let mut paths = (0..).map(|index| folder.join(&format!("boxes/{group}-{index}")));
-        let path = paths
-            .find(|path| !path.join("id").exists())
-            .expect("the range is endless");
+        let path = paths.find(|path| !path.join("id").exists()).expect("the range is endless");
         let id: BoxId = format!("{group}-{:06x}", fastrand::u32(..1 << 24)).parse()?;
         fs::create_dir_all(&path)?;
         fs::write(path.join("id"), id.as_str())?;
@@ -100,24 +94,14 @@ impl Boxes {
 
     /// What a box that is started now reports as its AMI.
     pub fn ami(&self) -> String {
-        let image = self
-            .flags
-            .image
-            .iter()
-            .map(|image| format!(" with {image}"));
+        let image = self.flags.image.iter().map(|image| format!(" with {image}"));
         self.settings.ami.clone() + &image.collect::<String>()
     }
 
     fn start_agent(&self, place: &Place) -> Result<Child> {
         let settings = &self.settings;
         let mut agent = process::detached(&place.path.join("agent.log"))?;
-        agent.args([
-            "agent",
-            "run",
-            "--listen=127.0.0.1:0",
-            "--box-id",
-            place.id.as_str(),
-        ]);
+        agent.args(["agent", "run", "--listen=127.0.0.1:0", "--box-id", place.id.as_str()]);
         match &settings.volume {
             Some(volume) if !place.data().exists() => {
                 let data = volume.join(place.id.as_str());
@@ -129,61 +113,26 @@ impl Boxes {
             Some(_) => {}
             None => drop(agent.arg(format!("--budget={}", settings.budget_mib << 20))),
         }
-        agent
-            .arg("--data")
-            .arg(place.data())
-            .arg("--state")
-            .arg(place.state());
-        agent
-            .arg("--socket")
-            .arg(self.folder.socket())
-            .arg(format!("--ami={}", self.ami()));
+        agent.arg("--data").arg(place.data()).arg("--state").arg(place.state());
+        agent.arg("--socket").arg(self.folder.socket()).arg(format!("--ami={}", self.ami()));
         // These variables are for a box's systemd unit, and must not come in from the user's shell.
-        agent
-            .env_remove("TESTBED_IMAGE")
-            .env_remove("TESTBED_POSTGRES_IMAGE");
-        agent.args(
-            self.flags
-                .image
-                .iter()
-                .map(|image| format!("--image={image}")),
-        );
-        agent.args(
-            settings
-                .postgres_image
-                .iter()
-                .map(|image| format!("--postgres-image={image}")),
-        );
-        agent.args(
-            settings
-                .reattach
-                .map(|wait| format!("--reattach={}ms", wait.as_millis())),
-        );
-        agent.args(
-            settings
-                .blocked
-                .iter()
-                .map(|address| format!("--block={address}")),
-        );
+        agent.env_remove("TESTBED_IMAGE").env_remove("TESTBED_POSTGRES_IMAGE");
+        agent.args(self.flags.image.iter().map(|image| format!("--image={image}")));
+        agent.args(settings.postgres_image.iter().map(|image| format!("--postgres-image={image}")));
+        agent.args(settings.reattach.map(|wait| format!("--reattach={}ms", wait.as_millis())));
+        agent.args(settings.blocked.iter().map(|address| format!("--block={address}")));
         agent.spawn().context("cannot start an agent")
     }
 
     fn members(&self, group: Group) -> Result<Vec<Place>> {
-        Ok(places(&self.folder)?
-            .into_iter()
-            .filter(|place| place.group == group)
-            .collect())
+        Ok(places(&self.folder)?.into_iter().filter(|place| place.group == group).collect())
     }
 }
 
 impl Groups for Boxes {
     fn describe(&self) -> BoxFuture<'_, Result<Vec<GroupView>>> {
         let view = |group| {
-            let live: Vec<_> = self
-                .members(group)?
-                .into_iter()
-                .map(|place| place.id)
-                .collect();
+            let live: Vec<_> = self.members(group)?.into_iter().map(|place| place.id).collect();
             let (bounds, desired) = (self.flags.bounds(group), live.len() as u32);
             Ok(GroupView {
                 group,
@@ -222,9 +171,7 @@ impl Groups for Boxes {
     fn terminate<'a>(&'a self, id: &'a BoxId, shrink: bool) -> BoxFuture<'a, Result<Terminated>> {
         Box::pin(async move {
             let turn = self.children.lock().await;
-            let Some(place) = places(&self.folder)?
-                .into_iter()
-                .find(|place| place.id == *id)
+            let Some(place) = places(&self.folder)?.into_iter().find(|place| place.id == *id)
             else {
                 return Ok(Terminated::Yes);
             };

@@ -42,10 +42,8 @@ struct Daemon {
 pub async fn serve(home: &Path) -> Result<()> {
     testbed_agent::log_to_stderr();
     let folder = Folder::open(home)?;
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // One that is just stopping by itself must be gone first.
     super::process::stop(&folder.daemon_lock(), rustix::process::Signal::TERM).await?;
     let _alone = PidFile::hold(&folder.daemon_lock())?;
@@ -76,12 +74,7 @@ impl Daemon {
         let (flags, settings) = (UpArgs::read(&folder)?, Settings::read(&folder)?);
         let engine = Engine::open(&folder.join("table.sqlite"))?;
         fs::create_dir_all(folder.join("bucket/jobs"))?;
-        let boxes = Arc::new(Boxes {
-            folder,
-            flags,
-            settings,
-            children: Default::default(),
-        });
+        let boxes = Arc::new(Boxes { folder, flags, settings, children: Default::default() });
         let wake = Arc::new(Notify::new());
         let control = Arc::new(Control {
             table: engine.table(),
@@ -94,13 +87,7 @@ impl Daemon {
         });
         scaler::forget_lease(&control).await?;
         let user = Caller(std::env::var("USER").unwrap_or_else(|_| "local".into()));
-        let daemon = Self {
-            control,
-            boxes,
-            wake,
-            engine,
-            user,
-        };
+        let daemon = Self { control, boxes, wake, engine, user };
         daemon.forget_retired().await?;
         Ok(daemon)
     }
@@ -135,9 +122,7 @@ impl Daemon {
         let mut latest = Vec::new();
         while active.elapsed() < limit {
             sleep(limit / 10).await;
-            let jobs = Jobs { limit: 1 }
-                .handle(&self.control, self.user.clone())
-                .await;
+            let jobs = Jobs { limit: 1 }.handle(&self.control, self.user.clone()).await;
             let changed = jobs.is_ok_and(|jobs| std::mem::replace(&mut latest, jobs) != latest);
             let at_rest = self.status().await.is_ok_and(|status| {
                 let mut slots = status.boxes.iter().flat_map(|host| &host.slots);
@@ -152,9 +137,7 @@ impl Daemon {
     async fn scale(&self) {
         loop {
             logged(scaler::tick(&self.control).await);
-            timeout(self.boxes.settings.tick, self.wake.notified())
-                .await
-                .ok();
+            timeout(self.boxes.settings.tick, self.wake.notified()).await.ok();
         }
     }
 

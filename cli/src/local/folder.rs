@@ -19,16 +19,10 @@ impl Folder {
         let made = fs::create_dir_all(&path).and_then(|()| path.canonicalize());
         let folder = Self(made.with_context(|| format!("cannot make {}", path.display()))?);
         let unfit = |why: &str| {
-            Problem::new(
-                format!("{} {why}", path.display()),
-                "set TESTBED_HOME to another folder",
-            )
+            Problem::new(format!("{} {why}", path.display()), "set TESTBED_HOME to another folder")
         };
         let found = fs::metadata(&folder.0)?;
-        ensure!(
-            found.uid() == rustix::process::geteuid().as_raw(),
-            unfit("is another user's")
-        );
+        ensure!(found.uid() == rustix::process::geteuid().as_raw(), unfit("is another user's"));
         if found.mode() & 0o077 != 0 {
             fs::set_permissions(&folder.0, Permissions::from_mode(0o700))?;
         }

@@ -71,27 +71,16 @@ pub async fn down(home: &Path) -> Result<()> {
 async fn start(folder: &Folder) -> Result<()> {
     Settings::read(folder)?;
     let mut command = process::detached(&folder.daemon_log())?;
-    command
-        .args(["local", "serve"])
-        .env("TESTBED_HOME", folder.home());
-    let mut daemon = command
-        .stdout(Stdio::piped())
-        .spawn()
-        .context("cannot start local mode")?;
+    command.args(["local", "serve"]).env("TESTBED_HOME", folder.home());
+    let mut daemon = command.stdout(Stdio::piped()).spawn().context("cannot start local mode")?;
     let mut ready = daemon.stdout.take().context("no pipe")?;
     let said = tokio::task::spawn_blocking(move || ready.read(&mut [0])).await??;
     ensure!(said == 1, {
         daemon.wait()?;
         let log = fs::read_to_string(folder.daemon_log()).unwrap_or_default();
-        let why = log
-            .lines()
-            .rfind(|line| line.starts_with("error: "))
-            .unwrap_or_default();
+        let why = log.lines().rfind(|line| line.starts_with("error: ")).unwrap_or_default();
         Problem::new(
-            format!(
-                "local mode did not start: {}",
-                why.trim_start_matches("error: ")
-            ),
+            format!("local mode did not start: {}", why.trim_start_matches("error: ")),
             format!("see {}", folder.daemon_log().display()),
         )
     });

@@ -21,22 +21,13 @@ pub fn detached(log: &Path) -> Result<Command> {
     }
     // This path stays good when the binary is replaced by an upgrade.
     let mut command = Command::new("/proc/self/exe");
-    command
-        .arg0("testbed")
-        .current_dir("/")
-        .stdin(Stdio::null())
-        .stdout(Stdio::null());
+    command.arg0("testbed").current_dir("/").stdin(Stdio::null()).stdout(Stdio::null());
     command.stderr(File::options().create(true).append(true).open(log)?);
     command.env("AWS_EC2_METADATA_DISABLED", "true");
     // SAFETY: the closure makes two system calls and allocates nothing.
     unsafe {
         command.pre_exec(|| {
-            libc::syscall(
-                libc::SYS_close_range,
-                3,
-                u32::MAX,
-                libc::CLOSE_RANGE_CLOEXEC,
-            );
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
             Ok(rustix::process::setsid().map(drop)?)
         });
     }

@@ -42,10 +42,7 @@ impl FromStr for Bounds {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parse = |(min, max): (&str, &str)| {
-            Some(Self {
-                min: min.parse().ok()?,
-                max: max.parse().ok()?,
-            })
+            Some(Self { min: min.parse().ok()?, max: max.parse().ok()? })
         };
         let bounds = text.split_once(':').and_then(parse);
         let bounds = bounds.filter(|bounds| bounds.min <= bounds.max && bounds.max <= MOST_BOXES);
@@ -121,23 +118,15 @@ impl Settings {
         let text = read_if_there(&path)?;
         let mut settings: Self = toml::from_str(&text).map_err(|error| {
             let message = format!("{} is not valid: {error}", path.display());
-            Problem::new(
-                message,
-                "mend it or delete it; docs/local.md lists its keys",
-            )
+            Problem::new(message, "mend it or delete it; docs/local.md lists its keys")
         })?;
         let keys: toml::Table = toml::from_str(&text)?;
         let policy = &mut settings.policy;
         // A local box starts in milliseconds, and neither it nor a poll costs anything.
-        for (key, timer, millis) in [
-            ("busy_for", &mut policy.busy_for, 2000),
-            ("poll", &mut policy.poll, 50),
-        ] {
-            if keys
-                .get("policy")
-                .and_then(|policy| policy.get(key))
-                .is_none()
-            {
+        for (key, timer, millis) in
+            [("busy_for", &mut policy.busy_for, 2000), ("poll", &mut policy.poll, 50)]
+        {
+            if keys.get("policy").and_then(|policy| policy.get(key)).is_none() {
                 *timer = Duration::from_millis(millis);
             }
         }

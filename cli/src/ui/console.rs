@@ -116,9 +116,7 @@ pub async fn closed() {
 pub fn write_failure() -> Option<Problem> {
     let failure = STATE.borrow().failure.filter(|e| *e != Errno::PIPE)?;
     let failure = io::Error::from(failure);
-    Some(Problem::plain(format!(
-        "cannot write the output: {failure}"
-    )))
+    Some(Problem::plain(format!("cannot write the output: {failure}")))
 }
 
 #[derive(Default)]

@@ -88,10 +88,7 @@ mod tests {
 
     #[test]
     fn nothing_that_steers_a_terminal_survives() {
-        assert_eq!(
-            printable("é\x1b[2J\u{9b}\r\n\u{202e}"),
-            r"é\u{1b}[2J\u{9b}\r\n\u{202e}"
-        );
+        assert_eq!(printable("é\x1b[2J\u{9b}\r\n\u{202e}"), r"é\u{1b}[2J\u{9b}\r\n\u{202e}");
     }
 
     #[test]
@@ -102,13 +99,8 @@ mod tests {
 
     #[test]
     fn durations_keep_two_units() {
-        let shown = [
-            400, 2_000, 59_900, 200_000, 1_800_000, 3_660_000, 90_000_000,
-        ]
-        .map(|ms| duration(Duration::from_millis(ms)));
-        assert_eq!(
-            shown,
-            ["0.4s", "2s", "59s", "3m 20s", "30m", "1h 1m", "1d 1h"]
-        );
+        let shown = [400, 2_000, 59_900, 200_000, 1_800_000, 3_660_000, 90_000_000]
+            .map(|ms| duration(Duration::from_millis(ms)));
+        assert_eq!(shown, ["0.4s", "2s", "59s", "3m 20s", "30m", "1h 1m", "1d 1h"]);
     }
 }

@@ -18,11 +18,7 @@ impl Handle for Register {
     type From = BoxId;
 
     async fn handle(self, control: &Control, id: BoxId) -> Result<Registered> {
-        let agent = Agent {
-            address: self.address,
-            certificate: self.certificate,
-            ami: self.ami,
-        };
+        let agent = Agent { address: self.address, certificate: self.certificate, ami: self.ami };
         let mut tries = Tries::default();
         let (host, new) = loop {
             tries.next().await?;
@@ -30,14 +26,9 @@ impl Handle for Register {
             let (mut writes, host) = match &known {
                 Some(known) => {
                     if let BoxState::Terminating { reason, .. } = &known.state {
-                        bail!(Problem::plain(format!(
-                            "box {id} is being terminated: {reason}"
-                        )));
+                        bail!(Problem::plain(format!("box {id} is being terminated: {reason}")));
                     }
-                    let host = BoxRecord {
-                        agent: Some(agent.clone()),
-                        ..(**known).clone()
-                    };
+                    let host = BoxRecord { agent: Some(agent.clone()), ..(**known).clone() };
                     let mut writes = vec![known.replace(&host)];
                     if known.agent.as_ref() != Some(&agent) {
                         writes.extend(control.redirect_leases(known, &agent).await?);
@@ -63,16 +54,10 @@ impl Handle for Register {
         };
         control.hand_over().await;
         if new {
-            control
-                .box_changed(&id, Change::Registered, "it has booted")
-                .await;
+            control.box_changed(&id, Change::Registered, "it has booted").await;
         }
         Ok(Registered {
-            slots: host
-                .slots
-                .iter()
-                .map(|slot| control.policy.slot(slot.id, slot.kind))
-                .collect(),
+            slots: host.slots.iter().map(|slot| control.policy.slot(slot.id, slot.kind)).collect(),
             bucket: control.bucket.clone(),
             infisical: control.secrets.as_ref().map(Secrets::infisical),
             heartbeat: control.policy.heartbeat,
@@ -104,25 +89,11 @@ impl Handle for Heartbeat {
         let host = control.table.get::<BoxRecord>(&id).await?;
         let host = host.with_context(|| Problem::plain(format!("box {id} is not registered")))?;
         let beat = Beat::new(id, self.vitals, &self.layers, control.now());
-        control
-            .table
-            .commit(&[Write::overwrite(&beat)])
-            .await?
-            .applied();
-        let assignments: Vec<_> = host
-            .holders()
-            .map(|holder| holder.assignment.clone())
-            .collect();
+        control.table.commit(&[Write::overwrite(&beat)]).await?.applied();
+        let assignments: Vec<_> = host.holders().map(|holder| holder.assignment.clone()).collect();
         let mut refused = self.holds;
-        refused.retain(|hold| {
-            assignments
-                .iter()
-                .all(|assignment| assignment.hold != *hold)
-        });
-        Ok(Orders {
-            assignments,
-            refused,
-        })
+        refused.retain(|hold| assignments.iter().all(|assignment| assignment.hold != *hold));
+        Ok(Orders { assignments, refused })
     }
 }
 
@@ -143,10 +114,7 @@ impl Handle for Pull {
             let Some(holder) = next_host.holder_mut(&hold) else {
                 continue;
             };
-            ensure!(
-                holder.assignment.ticket == ticket,
-                refusal("has another ticket")
-            );
+            ensure!(holder.assignment.ticket == ticket, refusal("has another ticket"));
             holder.assignment.pulled = true;
             let (assignment, now) = (holder.assignment.clone(), control.now());
             let Stage::Offered { lease, .. } = &job.stage else {
@@ -154,9 +122,7 @@ impl Handle for Pull {
             };
             ensure!(!job.expired(now), refusal("let its lease expire"));
             let running = Job {
-                stage: Stage::Running {
-                    lease: lease.clone(),
-                },
+                stage: Stage::Running { lease: lease.clone() },
                 started_at: Some(now),
                 attempts: job.attempts + 1,
                 ..(*job).clone()
@@ -177,13 +143,7 @@ impl Handle for Report {
     type From = BoxId;
 
     async fn handle(self, control: &Control, id: BoxId) -> Result<Reported> {
-        let sick = matches!(
-            self.ending,
-            Ending::Refused {
-                unhealthy: true,
-                ..
-            }
-        );
+        let sick = matches!(self.ending, Ending::Refused { unhealthy: true, .. });
         let why = Release::Reported(self.ending);
         let Some((job, released)) = control.release(&id, &self.hold, &why).await? else {
             return Ok(Reported::Superseded);
@@ -195,10 +155,6 @@ impl Handle for Report {
             }
         }
         let accepted = job.reported.contains(&(id, self.hold));
-        Ok(if accepted {
-            Reported::Accepted
-        } else {
-            Reported::Superseded
-        })
+        Ok(if accepted { Reported::Accepted } else { Reported::Superseded })
     }
 }

@@ -26,17 +26,12 @@ impl Handle for Claim {
             let (known, fleet) = tokio::try_join!(control.table.get::<Job>(id), control.fleet())?;
             if let Some(known) = known {
                 let same = known.caller == job.caller && known.claim == job.claim;
-                ensure!(
-                    same,
-                    Problem::new(format!("another job has the id {id}"), "run it again")
-                );
+                ensure!(same, Problem::new(format!("another job has the id {id}"), "run it again"));
                 return control.poll(id, &caller).await;
             }
             let (waiter, ahead) = (job.waiter(fleet.now), fleet.waiting(kind).count());
             // A newcomer never overtakes.
-            let host = fleet
-                .place(&waiter)
-                .filter(|_| ahead == 0 && lost < DIRECT_TRIES);
+            let host = fleet.place(&waiter).filter(|_| ahead == 0 && lost < DIRECT_TRIES);
             if let Some(host) = host.map(|index| &fleet.boxes[index])
                 && let Some((leased, filled)) = job.leased(host, &control.policy, fleet.now)
             {
@@ -54,11 +49,7 @@ impl Handle for Claim {
                     "see who fills it with `testbed status`",
                 )
             );
-            if control
-                .table
-                .commit(&[Write::create(&job), Write::create(&waiter)])
-                .await?
-                .applied()
+            if control.table.commit(&[Write::create(&job), Write::create(&waiter)]).await?.applied()
             {
                 let (view, ()) = tokio::join!(control.poll(id, &caller), control.announce(&job));
                 return view;
@@ -77,10 +68,7 @@ impl Handle for Poll {
 
 impl Control {
     pub(crate) async fn job(&self, id: &JobId) -> Result<Stored<Job>> {
-        self.table
-            .get(id)
-            .await?
-            .with_context(|| no_such_job(id.as_str()))
+        self.table.get(id).await?.with_context(|| no_such_job(id.as_str()))
     }
 
     async fn poll(&self, id: &JobId, caller: &Caller) -> Result<JobView> {
@@ -89,8 +77,7 @@ impl Control {
             let (job, waiter) = tokio::try_join!(self.job(id), self.table.get::<Waiter>(id))?;
             match (&job.stage, waiter) {
                 (Stage::Offered { lease, .. }, _) if job.expired(self.now()) => {
-                    self.evict(&lease.box_id, &lease.hold, &Release::Expired)
-                        .await?;
+                    self.evict(&lease.box_id, &lease.hold, &Release::Expired).await?;
                 }
                 (Stage::Queued, Some(waiter)) => {
                     if let Some(place) = self.keep_waiting(waiter).await? {
@@ -109,15 +96,9 @@ impl Control {
     async fn keep_waiting(&self, mut waiter: Stored<Waiter>) -> Result<Option<Place>> {
         let (now, patience) = (self.now(), self.policy.waiter_silent_after);
         let silence = age(waiter.seen, now);
-        let place = waiter
-            .place
-            .clone()
-            .filter(|place| now < place.stale_at && silence < patience);
+        let place = waiter.place.clone().filter(|place| now < place.stale_at && silence < patience);
         if silence >= patience / 4 {
-            let (touch, touched) = waiter.succeed(Waiter {
-                seen: now,
-                ..(*waiter).clone()
-            });
+            let (touch, touched) = waiter.succeed(Waiter { seen: now, ..(*waiter).clone() });
             if !self.table.commit(&[touch]).await?.applied() {
                 return Ok(None);
             }
@@ -133,35 +114,15 @@ impl Control {
         }
         let place = fleet.place_in_line(&waiter.job, waiter.kind, outlook);
         self.wake_for(&waiter, &fleet).await?;
-        let placed = Waiter {
-            place: Some(place.clone()),
-            ..(*waiter).clone()
-        };
-        Ok(self
-            .table
-            .commit(&[waiter.replace(&placed)])
-            .await?
-            .applied()
-            .then_some(place))
+        let placed = Waiter { place: Some(place.clone()), ..(*waiter).clone() };
+        Ok(self.table.commit(&[waiter.replace(&placed)]).await?.applied().then_some(place))
     }
 
     pub(super) fn view(&self, job: &Job, place: Option<Place>, caller: &Caller) -> JobView {
         let state = match (&job.stage, place) {
-            (
-                Stage::Queued,
-                Some(Place {
-                    position,
-                    reason,
-                    poll_after,
-                    stranded,
-                    ..
-                }),
-            ) => JobState::Queued {
-                position,
-                reason,
-                poll_after,
-                stranded,
-            },
+            (Stage::Queued, Some(Place { position, reason, poll_after, stranded, .. })) => {
+                JobState::Queued { position, reason, poll_after, stranded }
+            }
             (Stage::Queued, None) => JobState::Queued {
                 position: 1,
                 reason: "waiting for its caller".into(),
@@ -174,10 +135,9 @@ impl Control {
                 lease.ticket.take_if(|_| job.caller != caller.0);
                 JobState::Leased(lease)
             }
-            (Stage::Ended { verdict, .. }, _) => JobState::Ended {
-                verdict: verdict.clone(),
-                box_id: job.box_id.clone(),
-            },
+            (Stage::Ended { verdict, .. }, _) => {
+                JobState::Ended { verdict: verdict.clone(), box_id: job.box_id.clone() }
+            }
         };
         JobView {
             job: job.claim.job.clone(),
@@ -190,8 +150,5 @@ impl Control {
 }
 
 pub(super) fn no_such_job(name: &str) -> Problem {
-    Problem::new(
-        format!("there is no job {name:?}"),
-        "`testbed jobs` lists the latest",
-    )
+    Problem::new(format!("there is no job {name:?}"), "`testbed jobs` lists the latest")
 }

@@ -16,10 +16,7 @@ impl Identity {
     /// Only EC2 can assume `box_role`, and it names each session for its instance.
     pub fn from_arn(arn: &str, box_role: &str) -> Option<Self> {
         let resource = arn.strip_prefix("arn:")?.splitn(5, ':').nth(4)?;
-        match resource
-            .strip_prefix("assumed-role/")
-            .and_then(|rest| rest.split_once('/'))
-        {
+        match resource.strip_prefix("assumed-role/").and_then(|rest| rest.split_once('/')) {
             Some((role, session)) if role == box_role => session.parse().ok().map(Self::Box),
             Some(_) => Some(Self::Caller(Caller(without_timestamp(arn).to_owned()))),
             None => Some(Self::Caller(Caller(arn.to_owned()))),

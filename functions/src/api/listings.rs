@@ -31,10 +31,7 @@ impl Handle for Find {
         let job = match &control.table.find::<Job>(prefix.as_str(), 2).await?[..] {
             [] => bail!(no_such_job(&self.prefix)),
             [one, other] if one.claim.job != prefix => bail!(Problem::new(
-                format!(
-                    "{prefix} could be job {} or job {}",
-                    one.claim.job, other.claim.job
-                ),
+                format!("{prefix} could be job {} or job {}", one.claim.job, other.claim.job),
                 "type more of the id",
             )),
             [job, ..] => job.clone(),
@@ -52,10 +49,7 @@ impl Handle for Jobs {
     type From = Caller;
 
     async fn handle(self, control: &Control, _: Caller) -> Result<Vec<JobSummary>> {
-        let jobs = control
-            .table
-            .recent(self.limit.min(MOST_LISTED.into()) as u16)
-            .await?;
+        let jobs = control.table.recent(self.limit.min(MOST_LISTED.into()) as u16).await?;
         Ok(jobs.iter().map(Job::summary).collect())
     }
 }
@@ -72,34 +66,18 @@ impl Handle for Status {
             queue.extend(line.map(|turn| turn.waiter.job.clone()));
         }
         for host in &fleet.boxes {
-            named.extend(
-                host.holders()
-                    .map(|holder| holder.assignment.hold.job.clone()),
-            );
+            named.extend(host.holders().map(|holder| holder.assignment.hold.job.clone()));
         }
         named.extend(queue.clone());
         let reads = stream::iter(named).map(|id| control.table.get::<Job>(id));
         let jobs: Vec<_> = reads.buffered(READS_AT_ONCE).try_collect().await?;
-        let jobs = jobs
-            .iter()
-            .flatten()
-            .map(|job| (job.claim.job.clone(), job.summary()))
-            .collect();
+        let jobs =
+            jobs.iter().flatten().map(|job| (job.claim.job.clone(), job.summary())).collect();
         Ok(FleetStatus {
             now: fleet.now,
-            boxes: fleet
-                .boxes
-                .iter()
-                .filter_map(|host| box_status(&fleet, host, &jobs))
-                .collect(),
-            queue: queue
-                .iter()
-                .filter_map(|id| jobs.get(id).cloned())
-                .collect(),
-            decisions: decisions
-                .into_iter()
-                .map(|decided| decided.decision)
-                .collect(),
+            boxes: fleet.boxes.iter().filter_map(|host| box_status(&fleet, host, &jobs)).collect(),
+            queue: queue.iter().filter_map(|id| jobs.get(id).cloned()).collect(),
+            decisions: decisions.into_iter().map(|decided| decided.decision).collect(),
         })
     }
 }
@@ -111,15 +89,8 @@ fn box_status(
 ) -> Option<BoxStatus> {
     let agent = host.agent.as_ref()?;
     let slots = host.slots.iter().map(|slot| {
-        let job = slot
-            .holder
-            .as_ref()
-            .and_then(|holder| jobs.get(&holder.assignment.hold.job));
-        SlotStatus {
-            slot: slot.id,
-            kind: slot.kind,
-            job: job.cloned(),
-        }
+        let job = slot.holder.as_ref().and_then(|holder| jobs.get(&holder.assignment.hold.job));
+        SlotStatus { slot: slot.id, kind: slot.kind, job: job.cloned() }
     });
     Some(BoxStatus {
         box_id: host.id.clone(),
@@ -130,11 +101,7 @@ fn box_status(
         registered_at: host.registered_at,
         seen_at: fleet.seen_at(host),
         draining: host.state.leaving().map(str::to_owned),
-        vitals: fleet
-            .beats
-            .get(&host.id)
-            .map(|beat| beat.vitals.clone())
-            .unwrap_or_default(),
+        vitals: fleet.beats.get(&host.id).map(|beat| beat.vitals.clone()).unwrap_or_default(),
         slots: slots.collect(),
     })
 }

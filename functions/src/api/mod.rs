@@ -49,9 +49,7 @@ pub fn routes() -> Router {
         route::<Pull>,
         route::<Report>,
     ];
-    routes
-        .into_iter()
-        .fold(Router::new(), |router, add| add(router))
+    routes.into_iter().fold(Router::new(), |router, add| add(router))
 }
 
 /// Serves `router` behind something that `identify` can ask who calls.
@@ -62,35 +60,27 @@ pub fn service(
 ) -> Router {
     let unknown = || async {
         let hint = "check the endpoint, or upgrade the stack with `cargo xtask deploy`";
-        refuse(
-            StatusCode::NOT_FOUND,
-            Problem::new("this fleet has no such call", hint),
-        )
+        refuse(StatusCode::NOT_FOUND, Problem::new("this fleet has no such call", hint))
     };
-    router
-        .fallback(unknown)
-        .layer(Extension(control))
-        .layer(map_request(move |mut request: Request| {
+    router.fallback(unknown).layer(Extension(control)).layer(map_request(
+        move |mut request: Request| {
             let identity = identify(&request);
             request.extensions_mut().insert(identity);
             async { request }
-        }))
+        },
+    ))
 }
 
 /// The API for a socket that only `user` can reach. There an agent says which box it is.
 pub fn local_service(control: Arc<Control>, user: String) -> Router {
-    service(routes(), control, move |request| {
-        match request.headers().get(LOCAL_BOX_HEADER) {
-            Some(id) => id.to_str().ok()?.parse::<BoxId>().ok().map(Identity::Box),
-            None => Some(Identity::Caller(Caller(user.clone()))),
-        }
+    service(routes(), control, move |request| match request.headers().get(LOCAL_BOX_HEADER) {
+        Some(id) => id.to_str().ok()?.parse::<BoxId>().ok().map(Identity::Box),
+        None => Some(Identity::Caller(Caller(user.clone()))),
     })
 }
 
 fn route<C: Handle>(router: Router) -> Router {
-    route_to(router, |control, call: C, from| async move {
-        call.handle(&control, from).await
-    })
+    route_to(router, |control, call: C, from| async move { call.handle(&control, from).await })
 }
 
 /// Adds the route of `C`, which checks who calls and in which version before `handle` runs.
@@ -130,9 +120,7 @@ fn respond<C: Call>(reply: anyhow::Result<C::Reply>) -> Response {
 }
 
 fn decode<C: Call>(headers: &HeaderMap, body: &[u8]) -> Result<C, Problem> {
-    let version = headers
-        .get(VERSION_HEADER)
-        .and_then(|value| value.to_str().ok()?.parse().ok());
+    let version = headers.get(VERSION_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
     check_version(version.ok_or_else(|| {
         Problem::new(
             "the call names no protocol version",

@@ -14,9 +14,7 @@ impl Handle for Cancel {
     type From = Caller;
 
     async fn handle(self, control: &Control, caller: Caller) -> Result<JobView> {
-        let outcome = self
-            .problem
-            .map_or(Outcome::Cancelled, |problem| Outcome::Lost { problem });
+        let outcome = self.problem.map_or(Outcome::Cancelled, |problem| Outcome::Lost { problem });
         let mut tries = Tries::default();
         loop {
             let job = control.job(&self.job).await?;
@@ -65,10 +63,7 @@ impl Handle for Unlock {
         let id = &self.box_id;
         let host = control.table.get::<BoxRecord>(id).await?;
         let host = host.with_context(|| {
-            Problem::new(
-                format!("there is no box {id}"),
-                "`testbed status` lists them",
-            )
+            Problem::new(format!("there is no box {id}"), "`testbed status` lists them")
         })?;
         let (why, mut ended) = (Release::Unlocked { by }, Vec::new());
         for holder in host.holders() {

@@ -16,10 +16,7 @@ pub struct Bus {
 impl Bus {
     pub fn new(config: &SdkConfig, stack: String) -> Self {
         let config = config::Builder::from(config).timeout_config(super::timeouts(2));
-        Self {
-            client: Client::from_conf(config.build()),
-            stack,
-        }
+        Self { client: Client::from_conf(config.build()), stack }
     }
 }
 
@@ -32,12 +29,7 @@ impl Events for Bus {
                 .source("testbed")
                 .detail_type(event.detail_type())
                 .detail(detail.to_string());
-            let reply = self
-                .client
-                .put_events()
-                .entries(entry.build())
-                .send()
-                .await?;
+            let reply = self.client.put_events().entries(entry.build()).send().await?;
             // A failed entry comes inside a 200.
             let code = reply.entries().iter().find_map(|entry| entry.error_code());
             ensure!(

@@ -24,20 +24,10 @@ pub struct AutoScaling {
 
 impl AutoScaling {
     pub fn new(config: &SdkConfig, names: [String; 2], image_parameter: Option<String>) -> Self {
-        let config = config
-            .to_builder()
-            .timeout_config(super::timeouts(8))
-            .build();
-        let (client, ssm) = (
-            aws_sdk_autoscaling::Client::new(&config),
-            aws_sdk_ssm::Client::new(&config),
-        );
-        Self {
-            client,
-            ssm,
-            names,
-            image_parameter,
-        }
+        let config = config.to_builder().timeout_config(super::timeouts(8)).build();
+        let (client, ssm) =
+            (aws_sdk_autoscaling::Client::new(&config), aws_sdk_ssm::Client::new(&config));
+        Self { client, ssm, names, image_parameter }
     }
 
     fn name(&self, group: Group) -> &str {
@@ -49,10 +39,7 @@ impl AutoScaling {
 
     async fn both(&self) -> Result<Vec<(Group, AutoScalingGroup)>> {
         let request = self.client.describe_auto_scaling_groups();
-        let reply = request
-            .set_auto_scaling_group_names(Some(self.names.to_vec()))
-            .send()
-            .await;
+        let reply = request.set_auto_scaling_group_names(Some(self.names.to_vec())).send().await;
         let reply = reply.context("cannot describe the groups")?;
         let find = |group| {
             let mut found = reply.auto_scaling_groups().iter();
@@ -60,9 +47,7 @@ impl AutoScaling {
                 found.find(|found| found.auto_scaling_group_name() == Some(self.name(group)));
             Ok((
                 group,
-                found
-                    .with_context(|| format!("there is no group {}", self.name(group)))?
-                    .clone(),
+                found.with_context(|| format!("there is no group {}", self.name(group)))?.clone(),
             ))
         };
         [Group::Heavy, Group::Light].into_iter().map(find).collect()
@@ -73,10 +58,7 @@ impl Groups for AutoScaling {
     fn describe(&self) -> BoxFuture<'_, Result<Vec<GroupView>>> {
         Box::pin(async {
             let both = self.both().await?;
-            Ok(both
-                .iter()
-                .map(|(group, described)| view(*group, described))
-                .collect())
+            Ok(both.iter().map(|(group, described)| view(*group, described)).collect())
         })
     }
 
@@ -85,10 +67,8 @@ impl Groups for AutoScaling {
             for (group, described) in self.both().await? {
                 let mut suspended = described.suspended_processes().iter();
                 if !suspended.any(|process| process.process_name() == Some(ZONE_REBALANCING)) {
-                    let request = self
-                        .client
-                        .suspend_processes()
-                        .auto_scaling_group_name(self.name(group));
+                    let request =
+                        self.client.suspend_processes().auto_scaling_group_name(self.name(group));
                     let reply = request.scaling_processes(ZONE_REBALANCING).send().await;
                     reply.context("cannot suspend zone rebalancing")?;
                 }
@@ -110,10 +90,8 @@ impl Groups for AutoScaling {
 
     fn grow(&self, group: Group, desired: u32) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let request = self
-                .client
-                .set_desired_capacity()
-                .auto_scaling_group_name(self.name(group));
+            let request =
+                self.client.set_desired_capacity().auto_scaling_group_name(self.name(group));
             request.desired_capacity(desired.try_into()?).send().await?;
             Ok(())
         })
@@ -123,14 +101,10 @@ impl Groups for AutoScaling {
         Box::pin(async move {
             // The call has no token: only a tick that has described the group again may repeat it.
             let once = aws_sdk_autoscaling::Config::builder().retry_config(RetryConfig::disabled());
-            let request = self
-                .client
-                .terminate_instance_in_auto_scaling_group()
-                .instance_id(id.as_str());
-            let request = request
-                .should_decrement_desired_capacity(shrink)
-                .customize()
-                .config_override(once);
+            let request =
+                self.client.terminate_instance_in_auto_scaling_group().instance_id(id.as_str());
+            let request =
+                request.should_decrement_desired_capacity(shrink).customize().config_override(once);
             match request.send().await {
                 Ok(_) => Ok(Terminated::Yes),
                 Err(error) if at_minimum(&error) => Ok(Terminated::AtMinimum),
@@ -142,30 +116,19 @@ impl Groups for AutoScaling {
 
 /// The code alone is also that of an instance which is on its way out already.
 fn at_minimum(error: &impl ProvideErrorMetadata) -> bool {
-    let message = error
-        .message()
-        .unwrap_or_default()
-        .to_lowercase()
-        .replace(' ', "");
+    let message = error.message().unwrap_or_default().to_lowercase().replace(' ', "");
     error.code() == Some("ValidationError") && message.contains("minsize")
 }
 
 fn view(group: Group, described: &AutoScalingGroup) -> GroupView {
     let count = |count: Option<i32>| count.unwrap_or_default().unsigned_abs();
     let is_live = |instance: &Instance| {
-        let state = instance
-            .lifecycle_state()
-            .map_or("", |state| state.as_str());
+        let state = instance.lifecycle_state().map_or("", |state| state.as_str());
         state == "InService" || state.starts_with("Pending")
     };
     let ids = |live: bool| {
-        let instances = described
-            .instances()
-            .iter()
-            .filter(|instance| is_live(instance) == live);
-        instances
-            .filter_map(|instance| instance.instance_id()?.parse().ok())
-            .collect()
+        let instances = described.instances().iter().filter(|instance| is_live(instance) == live);
+        instances.filter_map(|instance| instance.instance_id()?.parse().ok()).collect()
     };
     GroupView {
         group,

@@ -35,8 +35,7 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
     }
 
     pub fn required(&self, name: &str) -> Result<String> {
-        self.optional(name)
-            .with_context(|| format!("{name} is not set"))
+        self.optional(name).with_context(|| format!("{name} is not set"))
     }
 
     pub fn policy(&self) -> Result<Policy> {
@@ -61,29 +60,18 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
         let Some(identity_id) = self.optional("TESTBED_INFISICAL_IDENTITY") else {
             return Ok(None);
         };
-        let grants = self
-            .optional("TESTBED_GRANTS")
-            .unwrap_or_else(|| "[]".into());
+        let grants = self.optional("TESTBED_GRANTS").unwrap_or_else(|| "[]".into());
         let grants =
             serde_json::from_str(&grants).context("TESTBED_GRANTS is not a list of grants")?;
-        Ok(Some(Secrets {
-            url: self.required("TESTBED_INFISICAL_URL")?,
-            identity_id,
-            grants,
-        }))
+        Ok(Some(Secrets { url: self.required("TESTBED_INFISICAL_URL")?, identity_id, grants }))
     }
 
     /// Makes no call, so a cold start costs no round trip.
     pub async fn control(&self) -> Result<Control> {
         let config = testbed_protocol::aws::config().await;
         let region = config.region().context("AWS_REGION is not set")?;
-        let bucket = self
-            .optional("TESTBED_BUCKET")
-            .map(|name| format!("s3://{name}/{region}"));
-        let names = [
-            self.required("TESTBED_HEAVY_GROUP")?,
-            self.required("TESTBED_LIGHT_GROUP")?,
-        ];
+        let bucket = self.optional("TESTBED_BUCKET").map(|name| format!("s3://{name}/{region}"));
+        let names = [self.required("TESTBED_HEAVY_GROUP")?, self.required("TESTBED_LIGHT_GROUP")?];
         Ok(Control {
             table: Table::new((&config).into(), self.required("TESTBED_TABLE")?),
             groups: Arc::new(groups::AutoScaling::new(
@@ -105,38 +93,24 @@ pub fn identify(request: &Request, box_role: &str) -> Option<Identity> {
     let RequestContext::ApiGatewayV2(context) = request.extensions().get()? else {
         return None;
     };
-    let arn = context
-        .authorizer
-        .as_ref()?
-        .iam
-        .as_ref()?
-        .user_arn
-        .as_ref()?;
+    let arn = context.authorizer.as_ref()?.iam.as_ref()?.user_arn.as_ref()?;
     Identity::from_arn(arn, box_role)
 }
 
 /// The API behind API Gateway.
 pub fn api_service(control: Arc<Control>, box_role: String) -> Router {
-    api::service(api::routes(), control, move |request| {
-        identify(request, &box_role)
-    })
+    api::service(api::routes(), control, move |request| identify(request, &box_role))
 }
 
 /// JSON lines with no time, which CloudWatch adds.
 pub fn init_logging() {
     let filter =
         EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,testbed_functions=info".into());
-    tracing_subscriber::fmt()
-        .json()
-        .without_time()
-        .with_env_filter(filter)
-        .init();
+    tracing_subscriber::fmt().json().without_time().with_env_filter(filter).init();
 }
 
 /// For the calls beside the table's: none may use up a Lambda's time.
 pub(crate) fn timeouts(seconds: u64) -> aws_config::timeout::TimeoutConfig {
     let limit = std::time::Duration::from_secs(seconds);
-    aws_config::timeout::TimeoutConfig::builder()
-        .operation_timeout(limit)
-        .build()
+    aws_config::timeout::TimeoutConfig::builder().operation_timeout(limit).build()
 }

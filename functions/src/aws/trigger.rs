@@ -19,9 +19,7 @@ pub async fn on_trigger(control: &Control, event: &Value) -> Result<Option<Metri
         Some("EC2 Instance Rebalance Recommendation") => Some(Notice::Rebalance),
         _ => None,
     };
-    let id = event["detail"]["instance-id"]
-        .as_str()
-        .and_then(|id| id.parse().ok());
+    let id = event["detail"]["instance-id"].as_str().and_then(|id| id.parse().ok());
     if let Some((notice, id)) = notice.zip(id) {
         scaler::notice(control, &id, notice).await?;
     }

@@ -10,9 +10,5 @@ async fn main() -> Result<(), lambda_http::Error> {
     let environment = Environment::of_process();
     environment.required("TESTBED_BUCKET")?;
     let control = Arc::new(environment.control().await?);
-    lambda_http::run(aws::api_service(
-        control,
-        environment.required("TESTBED_BOX_ROLE")?,
-    ))
-    .await
+    lambda_http::run(aws::api_service(control, environment.required("TESTBED_BOX_ROLE")?)).await
 }

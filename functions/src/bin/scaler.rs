@@ -8,10 +8,7 @@ use testbed_functions::aws::{self, Environment};
 async fn main() -> Result<(), Error> {
     aws::init_logging();
     let environment = Environment::of_process();
-    let (control, stack) = (
-        &environment.control().await?,
-        &environment.required("TESTBED_STACK")?,
-    );
+    let (control, stack) = (&environment.control().await?, &environment.required("TESTBED_STACK")?);
     lambda_runtime::run(service_fn(|event: LambdaEvent<Value>| async move {
         let metrics = aws::on_trigger(control, &event.payload).await;
         if let Some(metrics) = metrics.map_err(|error| format!("{error:#}"))? {

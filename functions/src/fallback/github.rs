@@ -44,13 +44,7 @@ impl Repository {
         token_parameter: String,
     ) -> Result<Self> {
         let http = http_client().timeout(CALL_TIMEOUT).build()?;
-        Ok(Self {
-            http,
-            ssm,
-            api,
-            name,
-            token_parameter,
-        })
+        Ok(Self { http, ssm, api, name, token_parameter })
     }
 
     pub fn url(&self, run: RunId) -> String {
@@ -58,16 +52,8 @@ impl Repository {
     }
 
     pub async fn session(&self) -> Result<Session<'_>> {
-        let request = self
-            .ssm
-            .get_parameter()
-            .name(&self.token_parameter)
-            .with_decryption(true);
-        let found = match request
-            .send()
-            .await
-            .map_err(|error| error.into_service_error())
-        {
+        let request = self.ssm.get_parameter().name(&self.token_parameter).with_decryption(true);
+        let found = match request.send().await.map_err(|error| error.into_service_error()) {
             Err(GetParameterError::ParameterNotFound(_)) => {
                 bail!(Problem::plain(format!(
                     "the stack has no GitHub token in {}",
@@ -76,23 +62,15 @@ impl Repository {
             }
             found => found.context("cannot read the GitHub token")?,
         };
-        let token = found
-            .parameter
-            .and_then(|parameter| parameter.value)
-            .unwrap_or_default();
-        Ok(Session {
-            repository: self,
-            token: token.trim().to_owned(),
-        })
+        let token = found.parameter.and_then(|parameter| parameter.value).unwrap_or_default();
+        Ok(Session { repository: self, token: token.trim().to_owned() })
     }
 }
 
 impl Session<'_> {
     /// GitHub has the file only if the commit was pushed.
     pub async fn config(&self, commit: &str) -> Result<String> {
-        let request = self
-            .request(Method::GET, "/contents/testbed.toml")
-            .query(&[("ref", commit)]);
+        let request = self.request(Method::GET, "/contents/testbed.toml").query(&[("ref", commit)]);
         let request = request.header(ACCEPT, "application/vnd.github.raw+json");
         let missing = format!(
             "commit {commit:.12} is not pushed to {}, or has no testbed.toml",
@@ -114,10 +92,7 @@ impl Session<'_> {
 
         let name = &self.repository.name;
         let unseen = format!("the stack's GitHub token cannot see {name}");
-        let found: Found = send(self.request(Method::GET, ""), &unseen)
-            .await?
-            .json()
-            .await?;
+        let found: Found = send(self.request(Method::GET, ""), &unseen).await?.json().await?;
         let request = self.request(Method::GET, &format!("/actions/workflows/{WORKFLOW_FILE}"));
         let workflow: Workflow = send(request, &self.no_workflow()).await?.json().await?;
         ensure!(
@@ -135,16 +110,12 @@ impl Session<'_> {
         }
 
         // A dispatch takes a branch, not a commit, so the commit goes as an input.
-        let request = self.request(
-            Method::POST,
-            &format!("/actions/workflows/{WORKFLOW_FILE}/dispatches"),
-        );
+        let request =
+            self.request(Method::POST, &format!("/actions/workflows/{WORKFLOW_FILE}/dispatches"));
         let inputs = json!({ "job": call.job, "preset": call.preset, "commit": call.commit });
-        let response = send(
-            request.json(&json!({ "ref": branch, "inputs": inputs })),
-            &self.no_workflow(),
-        )
-        .await?;
+        let response =
+            send(request.json(&json!({ "ref": branch, "inputs": inputs })), &self.no_workflow())
+                .await?;
         if response.status() == StatusCode::NO_CONTENT {
             return Ok(None);
         }
@@ -159,11 +130,7 @@ impl Session<'_> {
         }
 
         let request = self.request(Method::GET, &format!("/actions/runs/{}", run.0));
-        Ok(send(request, "GitHub has no such run")
-            .await?
-            .json::<Run>()
-            .await?
-            .conclusion)
+        Ok(send(request, "GitHub has no such run").await?.json::<Run>().await?.conclusion)
     }
 
     pub async fn cancel(&self, run: RunId) -> Result<()> {
@@ -172,16 +139,11 @@ impl Session<'_> {
     }
 
     fn no_workflow(&self) -> String {
-        format!(
-            "{} has no workflow {WORKFLOW_FILE} on its default branch",
-            self.repository.name
-        )
+        format!("{} has no workflow {WORKFLOW_FILE} on its default branch", self.repository.name)
     }
 
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let Repository {
-            http, api, name, ..
-        } = self.repository;
+        let Repository { http, api, name, .. } = self.repository;
         http.request(method, format!("{api}/repos/{name}{path}"))
             .bearer_auth(&self.token)
             .header(USER_AGENT, "testbed")
@@ -198,10 +160,7 @@ async fn send(request: RequestBuilder, missing: &str) -> Result<Response> {
         StatusCode::NOT_FOUND => bail!(Problem::plain(missing)),
         status => {
             let said = response.json::<Problem>().await.map(|said| said.message);
-            bail!(Problem::plain(format!(
-                "GitHub answered {status}: {}",
-                said.unwrap_or_default()
-            )))
+            bail!(Problem::plain(format!("GitHub answered {status}: {}", said.unwrap_or_default())))
         }
     }
 }

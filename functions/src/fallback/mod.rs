@@ -68,10 +68,7 @@ impl Fallback {
     pub async fn new(environment: &Environment<impl Fn(&str) -> Option<String>>) -> Result<Self> {
         let control = Arc::new(environment.control().await?);
         let config = testbed_protocol::aws::config().await;
-        let config = config
-            .into_builder()
-            .timeout_config(aws::timeouts(4))
-            .build();
+        let config = config.into_builder().timeout_config(aws::timeouts(4)).build();
         let identity = environment.optional("TESTBED_GITHUB_INFISICAL_IDENTITY");
         let url = control.secrets.as_ref().map(|secrets| secrets.url.clone());
         Ok(Self {
@@ -87,9 +84,7 @@ impl Fallback {
                 job: environment.required("TESTBED_FALLBACK_IMAGE")?,
                 postgres: environment.required("TESTBED_POSTGRES_IMAGE")?,
             },
-            infisical: url
-                .zip(identity)
-                .map(|(url, identity_id)| Infisical { url, identity_id }),
+            infisical: url.zip(identity).map(|(url, identity_id)| Infisical { url, identity_id }),
             box_role: environment.required("TESTBED_BOX_ROLE")?,
             control,
         })
@@ -106,18 +101,16 @@ impl Fallback {
         // lambda_http reads its events only from text.
         let request =
             serde_json::from_str(&payload.to_string()).context("not an API Gateway event")?;
-        let response = Adapter::from(self.service())
-            .call(LambdaEvent::new(request, context))
-            .await?;
+        let response =
+            Adapter::from(self.service()).call(LambdaEvent::new(request, context)).await?;
         Ok(serde_json::to_value(response)?)
     }
 
     fn service(self: Arc<Self>) -> Router {
         let (dispatcher, reconciler) = (self.clone(), self.clone());
-        let router = api::route_to(
-            Router::new(),
-            |_, call: Dispatch, caller: Caller| async move { dispatcher.dispatch(call, &caller).await },
-        );
+        let router = api::route_to(Router::new(), |_, call: Dispatch, caller: Caller| async move {
+            dispatcher.dispatch(call, &caller).await
+        });
         let router = api::route_to(router, |_, call: Reconcile, _: Caller| async move {
             reconciler.reconcile(&call.job).await
         });
@@ -147,12 +140,7 @@ impl Fallback {
 
         // Of repeated requests only one moves the job, and so only one starts a run.
         let now = self.control.now();
-        if self
-            .control
-            .send_away(&call.job, caller, now + RUNNER_OVERHEAD)
-            .await?
-            .is_none()
-        {
+        if self.control.send_away(&call.job, caller, now + RUNNER_OVERHEAD).await?.is_none() {
             return Ok(());
         }
         let handover = Handover {
@@ -167,11 +155,9 @@ impl Fallback {
             .await
             .map_err(anyhow::Error::downcast::<Problem>)
         {
-            Err(Ok(problem)) => self
-                .control
-                .end_away(&call.job, Outcome::Lost { problem })
-                .await
-                .map(drop),
+            Err(Ok(problem)) => {
+                self.control.end_away(&call.job, Outcome::Lost { problem }).await.map(drop)
+            }
             // The run may have started all the same. If not, the deadline ends the job.
             Err(Err(unknown)) => Err(unknown),
             Ok(()) => Ok(()),
@@ -193,16 +179,11 @@ impl Fallback {
         let Some(run) = github.dispatch(branch, call).await? else {
             return Ok(());
         };
-        let stored = table
-            .get::<Handover>(&call.job)
-            .await?
-            .context("the handover is gone")?;
+        let stored = table.get::<Handover>(&call.job).await?.context("the handover is gone")?;
         if self.bind(&stored, run).await? {
             // No sooner than the run's own `take` sets it, which may have come first.
             let deadline = self.control.now() + RUNNER_OVERHEAD + handover.recipe.longest();
-            self.control
-                .keep_away(&call.job, Some(self.repository.url(run)), deadline)
-                .await?;
+            self.control.keep_away(&call.job, Some(self.repository.url(run)), deadline).await?;
         }
         Ok(())
     }
@@ -212,17 +193,8 @@ impl Fallback {
         if handover.run.is_some() {
             return Ok(handover.run == Some(run));
         }
-        let bound = Handover {
-            run: Some(run),
-            ..(**handover).clone()
-        };
-        if self
-            .control
-            .table
-            .commit(&[handover.replace(&bound)])
-            .await?
-            .applied()
-        {
+        let bound = Handover { run: Some(run), ..(**handover).clone() };
+        if self.control.table.commit(&[handover.replace(&bound)]).await?.applied() {
             return Ok(true);
         }
         let winner = self.control.table.get::<Handover>(&handover.job).await?;
@@ -230,12 +202,8 @@ impl Fallback {
     }
 
     async fn reconcile(&self, job: &JobId) -> Result<()> {
-        let Some(run) = self
-            .control
-            .table
-            .get::<Handover>(job)
-            .await?
-            .and_then(|handover| handover.run)
+        let Some(run) =
+            self.control.table.get::<Handover>(job).await?.and_then(|handover| handover.run)
         else {
             return Ok(());
         };
@@ -244,9 +212,7 @@ impl Fallback {
             // A report comes before its run ends, so this changes nothing if there was one.
             let message = format!("the fallback workflow ended ({conclusion}) and never reported");
             let problem = Problem::new(message, format!("see {}", self.repository.url(run)));
-            self.control
-                .end_away(job, Outcome::Lost { problem })
-                .await?;
+            self.control.end_away(job, Outcome::Lost { problem }).await?;
         } else if let Stage::Ended { verdict, .. } = &self.control.job(job).await?.stage
             && matches!(verdict.outcome, Outcome::Cancelled | Outcome::Lost { .. })
         {

@@ -82,10 +82,7 @@ impl Recipe {
         images: &Images,
     ) -> Result<Self, Problem> {
         let config: Config = toml::from_str(&config.replace("\r\n", "\n")).map_err(|error| {
-            Problem::plain(format!(
-                "the commit's testbed.toml is broken: {}",
-                error.message()
-            ))
+            Problem::plain(format!("the commit's testbed.toml is broken: {}", error.message()))
         })?;
         let Some(chosen) = config.presets.get(preset) else {
             return Err(Problem::plain(format!(
@@ -105,24 +102,14 @@ impl Recipe {
             };
             let grants = names.iter().map(grant).collect::<Result<_, Problem>>()?;
             let seconds = limit.as_secs().max(1);
-            Ok(Step {
-                name: name.into(),
-                script: script.into(),
-                seconds,
-                grants,
-            })
+            Ok(Step { name: name.into(), script: script.into(), seconds, grants })
         };
         let setup = &config.setup;
         let timeout = chosen.timeout.unwrap_or(limits::DEFAULT_TIMEOUT);
         let steps = [
-            setup.enabled.then(|| {
-                step(
-                    "set-up",
-                    &setup_script(setup),
-                    setup.timeout,
-                    &setup.secrets,
-                )
-            }),
+            setup
+                .enabled
+                .then(|| step("set-up", &setup_script(setup), setup.timeout, &setup.secrets)),
             config
                 .before
                 .as_ref()
@@ -130,17 +117,9 @@ impl Recipe {
             Some(step("the command", &chosen.run, timeout, &chosen.secrets)),
         ];
         let recipe = Self {
-            image: chosen
-                .image
-                .as_ref()
-                .or(config.image.as_ref())
-                .unwrap_or(&images.job)
-                .clone(),
+            image: chosen.image.as_ref().or(config.image.as_ref()).unwrap_or(&images.job).clone(),
             postgres_image: chosen.postgres.then(|| images.postgres.clone()),
-            steps: steps
-                .into_iter()
-                .flatten()
-                .collect::<Result<_, Problem>>()?,
+            steps: steps.into_iter().flatten().collect::<Result<_, Problem>>()?,
         };
         if recipe.longest() > LONGEST {
             let limit = humantime::format_duration(LONGEST);
@@ -152,11 +131,7 @@ impl Recipe {
     }
 
     pub fn longest(&self) -> Duration {
-        Duration::from_secs(
-            self.steps
-                .iter()
-                .fold(0, |sum, step| step.seconds.saturating_add(sum)),
-        )
+        Duration::from_secs(self.steps.iter().fold(0, |sum, step| step.seconds.saturating_add(sum)))
     }
 }
 
@@ -167,10 +142,7 @@ fn setup_script(setup: &Setup) -> String {
         (None, browsers) => {
             let quoted = browsers.unwrap_or_default().iter();
             let quoted = quoted.map(|name| format!(" '{}'", name.replace('\'', r"'\''")));
-            [DETECTED_SETUP.into(), BROWSERS.into()]
-                .into_iter()
-                .chain(quoted)
-                .collect()
+            [DETECTED_SETUP.into(), BROWSERS.into()].into_iter().chain(quoted).collect()
         }
     }
 }
@@ -189,10 +161,7 @@ mod tests {
     }
 
     fn recipe(config: &str) -> Result<Recipe, Problem> {
-        let images = Images {
-            job: "node".into(),
-            postgres: "postgres".into(),
-        };
+        let images = Images { job: "node".into(), postgres: "postgres".into() };
         Recipe::new(config, "e2e", &[grant("ci"), grant("npm")], &images)
     }
 
@@ -202,11 +171,8 @@ mod tests {
             setup = { run = 'sync', secrets = ['npm'], timeout = '5m', env = ['A'] }\r\n\
             presets.e2e = { run = 'test', image = 'b', postgres = true, secrets = ['ci'], timeout = '1m' }";
         let recipe = recipe(config).unwrap();
-        let steps: Vec<_> = recipe
-            .steps
-            .iter()
-            .map(|s| (s.script.as_str(), s.seconds, s.grants.clone()))
-            .collect();
+        let steps: Vec<_> =
+            recipe.steps.iter().map(|s| (s.script.as_str(), s.seconds, s.grants.clone())).collect();
         assert_eq!(
             steps,
             [
@@ -224,11 +190,7 @@ mod tests {
     #[test]
     fn set_up_is_detected_unless_it_is_off() {
         let first = |setup: &str| {
-            recipe(&format!("presets.e2e.run = 'test'\n{setup}"))
-                .unwrap()
-                .steps
-                .remove(0)
-                .script
+            recipe(&format!("presets.e2e.run = 'test'\n{setup}")).unwrap().steps.remove(0).script
         };
         assert!(first("").ends_with("install --with-deps"));
         assert!(first("setup.browsers = [\"we'bkit\"]").ends_with(r"--with-deps 'we'\''bkit'"));
@@ -242,14 +204,8 @@ mod tests {
             ("presets = ", "is broken"),
             ("presets.unit.run = 'a'", "no preset `e2e`"),
             ("presets.e2e = { run = 'a', docker = true }", "Docker"),
-            (
-                "presets.e2e = { run = 'a', secrets = ['production'] }",
-                "grant `production`",
-            ),
-            (
-                "presets.e2e = { run = 'a', timeout = '271m' }",
-                "a runner's 5h",
-            ),
+            ("presets.e2e = { run = 'a', secrets = ['production'] }", "grant `production`"),
+            ("presets.e2e = { run = 'a', timeout = '271m' }", "a runner's 5h"),
         ] {
             let message = recipe(config).unwrap_err().message;
             assert!(message.contains(says), "{message}");

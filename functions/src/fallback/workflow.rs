@@ -57,10 +57,7 @@ impl Fallback {
                 self.take(&handover, run).await
             }
             Call::Report(outcome) => {
-                ensure!(
-                    handover.run == Some(run),
-                    "job {job} belongs to another run"
-                );
+                ensure!(handover.run == Some(run), "job {job} belongs to another run");
                 // Not an error if it has ended: this may be a repeat, or it was cancelled.
                 Ok(self.control.end_away(&job, outcome).await?.into())
             }
@@ -69,15 +66,9 @@ impl Fallback {
 
     async fn take(&self, handover: &Stored<Handover>, run: RunId) -> Result<Value> {
         let job = &handover.job;
-        ensure!(
-            self.bind(handover, run).await?,
-            "job {job} belongs to another run"
-        );
+        ensure!(self.bind(handover, run).await?, "job {job} belongs to another run");
         let deadline = self.control.now() + handover.recipe.longest() + RUNNER_OVERHEAD;
-        let away = self
-            .control
-            .keep_away(job, Some(self.repository.url(run)), deadline)
-            .await?;
+        let away = self.control.keep_away(job, Some(self.repository.url(run)), deadline).await?;
         ensure!(away, "job {job} has ended");
         Ok(serde_json::to_value(Assignment {
             recipe: &handover.recipe,

@@ -132,17 +132,12 @@ impl BoxRecord {
 
     /// The holder whose job, slot and generation are those of `hold`.
     pub fn holder_mut(&mut self, hold: &Hold) -> Option<&mut Holder> {
-        let mut holders = self
-            .slots
-            .iter_mut()
-            .filter_map(|slot| slot.holder.as_mut());
+        let mut holders = self.slots.iter_mut().filter_map(|slot| slot.holder.as_mut());
         holders.find(|holder| holder.assignment.hold == *hold)
     }
 
     pub fn free_slot(&self, kind: Kind) -> Option<&Slot> {
-        self.slots
-            .iter()
-            .find(|slot| slot.kind == kind && slot.holder.is_none())
+        self.slots.iter().find(|slot| slot.kind == kind && slot.holder.is_none())
     }
 
     /// `None` while it has a job.
@@ -173,19 +168,9 @@ impl BoxRecord {
     }
 
     fn serve(&mut self, holder: &Holder, at: Timestamp) {
-        let (worktree, project) = (
-            holder.worktree,
-            Mark::of(holder.assignment.project.as_str()),
-        );
+        let (worktree, project) = (holder.worktree, Mark::of(holder.assignment.project.as_str()));
         self.served.retain(|served| served.worktree != worktree);
-        self.served.insert(
-            0,
-            Served {
-                worktree,
-                project,
-                at,
-            },
-        );
+        self.served.insert(0, Served { worktree, project, at });
         self.served.truncate(WORKTREES_REMEMBERED);
     }
 }
@@ -207,26 +192,11 @@ pub struct Beat {
 
 impl Beat {
     pub fn new(id: BoxId, mut vitals: Vitals, layers: &[String], at: Timestamp) -> Self {
-        vitals
-            .unhealthy
-            .iter_mut()
-            .for_each(|reason| clip(reason, 300));
+        vitals.unhealthy.iter_mut().for_each(|reason| clip(reason, 300));
         vitals.disks.truncate(4);
-        vitals
-            .disks
-            .iter_mut()
-            .for_each(|disk| clip(&mut disk.name, 100));
-        let layers = layers
-            .iter()
-            .take(LAYERS_REMEMBERED)
-            .map(|key| Mark::of(key))
-            .collect();
-        Self {
-            id,
-            at,
-            vitals,
-            layers,
-        }
+        vitals.disks.iter_mut().for_each(|disk| clip(&mut disk.name, 100));
+        let layers = layers.iter().take(LAYERS_REMEMBERED).map(|key| Mark::of(key)).collect();
+        Self { id, at, vitals, layers }
     }
 }
 

@@ -118,8 +118,7 @@ impl Job {
     }
 
     pub fn holds(&self, box_id: &BoxId, hold: &Hold) -> bool {
-        self.lease()
-            .is_some_and(|lease| lease.box_id == *box_id && lease.hold == *hold)
+        self.lease().is_some_and(|lease| lease.box_id == *box_id && lease.hold == *hold)
     }
 
     pub fn expired(&self, now: Timestamp) -> bool {
@@ -152,11 +151,7 @@ impl Job {
         }
         let (agent, slot) = (host.agent.as_ref()?, host.free_slot(self.claim.kind)?);
         let generation = Generation(slot.generation.0 + 1);
-        let hold = Hold {
-            job: self.claim.job.clone(),
-            slot: slot.id,
-            generation,
-        };
+        let hold = Hold { job: self.claim.job.clone(), slot: slot.id, generation };
         let (ticket, expires) = (Ticket::random(), now + policy.connect_within);
         let assignment = Assignment {
             hold: hold.clone(),
@@ -175,15 +170,7 @@ impl Job {
             ticket: Some(ticket),
         };
         let (mut host, waiter) = (host.clone(), self.waiter(now));
-        host.fill(
-            Holder {
-                assignment,
-                worktree: waiter.worktree,
-                expires,
-            },
-            &waiter,
-            now,
-        );
+        host.fill(Holder { assignment, worktree: waiter.worktree, expires }, &waiter, now);
         let job = Self {
             stage: Stage::Offered { lease, expires },
             box_id: Some(host.id.clone()),
@@ -226,30 +213,19 @@ impl Job {
                 job.attempts -= u32::from(running);
                 (format!("box {box_id} refused the job: {reason}"), Some(now))
             }
-            Release::Expired => (
-                format!("nobody connected to box {box_id} in time"),
-                Some(silent),
-            ),
-            Release::Unlocked { by } => (
-                format!("{by} unlocked the job's slot on box {box_id}"),
-                None,
-            ),
+            Release::Expired => (format!("nobody connected to box {box_id} in time"), Some(silent)),
+            Release::Unlocked { by } => {
+                (format!("{by} unlocked the job's slot on box {box_id}"), None)
+            }
             Release::BoxLost { reason } => {
                 let retry =
                     self.claim.kind == Kind::Light && !self.claim.detached && self.attempts < 2;
-                (
-                    format!("box {box_id} was lost: {reason}"),
-                    (retry || !running).then_some(silent),
-                )
+                (format!("box {box_id} was lost: {reason}"), (retry || !running).then_some(silent))
             }
         };
         if let Some(seen) = wait_again.filter(|_| self.stop.is_none() && self.leases < MOST_LEASES)
         {
-            let job = Self {
-                stage: Stage::Queued,
-                started_at: None,
-                ..job
-            };
+            let job = Self { stage: Stage::Queued, started_at: None, ..job };
             let waiter = job.waiter(seen);
             return Some((job, Some(waiter)));
         }
@@ -261,23 +237,13 @@ impl Job {
     pub fn ended(self, mut verdict: Verdict, policy: &Policy, now: Timestamp) -> Self {
         bound(&mut verdict.outcome);
         verdict.phases_ms.truncate(32);
-        Self {
-            stage: Stage::Ended {
-                verdict,
-                at: now,
-                kept_until: now + policy.history,
-            },
-            ..self
-        }
+        Self { stage: Stage::Ended { verdict, at: now, kept_until: now + policy.history }, ..self }
     }
 
     /// The job once somebody has asked its box to stop it.
     pub fn stopping(&self, mut outcome: Outcome) -> Self {
         bound(&mut outcome);
-        Self {
-            stop: Some(outcome),
-            ..self.clone()
-        }
+        Self { stop: Some(outcome), ..self.clone() }
     }
 
     pub fn summary(&self) -> JobSummary {

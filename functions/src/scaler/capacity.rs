@@ -18,10 +18,7 @@ pub fn scale_out(
 ) -> Outlook {
     let fleet = &observed.fleet;
     let per_box = |group: &Planner| {
-        slots_of(group.view.group)
-            .iter()
-            .filter(|slot| **slot == kind)
-            .count() as u32
+        slots_of(group.view.group).iter().filter(|slot| **slot == kind).count() as u32
     };
     let offering = || groups.iter().filter(|group| per_box(group) > 0);
     let coming_slots: u32 = offering().map(|group| group.coming * per_box(group)).sum();
@@ -35,10 +32,7 @@ pub fn scale_out(
     };
 
     let waiting = fleet.waiting(kind).count() as u32;
-    let free = fleet
-        .slots(kind)
-        .filter(|slot| slot.holder.is_none())
-        .count() as u32;
+    let free = fleet.slots(kind).filter(|slot| slot.holder.is_none()).count() as u32;
     let short = waiting.saturating_sub(free + coming_slots);
     if let Some(starved) = fleet.starved_since(kind) {
         let busy = roughly(fleet.policy.busy_for + age(starved, fleet.now));
@@ -46,15 +40,9 @@ pub fn scale_out(
             None => "no box has such a slot".to_owned(),
             Some(_) => format!("every such slot has been busy for {busy}"),
         };
-        let jobs = if waiting == 1 {
-            "job waits"
-        } else {
-            "jobs wait"
-        };
-        coming += group.grow(
-            short.div_ceil(per_box(group)),
-            format!("{waiting} {kind} {jobs}, and {cause}"),
-        );
+        let jobs = if waiting == 1 { "job waits" } else { "jobs wait" };
+        coming += group
+            .grow(short.div_ceil(per_box(group)), format!("{waiting} {kind} {jobs}, and {cause}"));
     }
     match watch.dry.get(&kind) {
         Some(since) if age(*since, fleet.now) >= fleet.policy.boot_within => Outlook::Stalled,
@@ -71,11 +59,7 @@ impl<'a> Planner<'a> {
         if added > 0 {
             self.room -= added;
             self.coming += added;
-            let clamped = if added < boxes {
-                "; that is the maximum"
-            } else {
-                ""
-            };
+            let clamped = if added < boxes { "; that is the maximum" } else { "" };
             self.growth.push((added, format!("{reason}{clamped}")));
         }
         added
@@ -84,28 +68,19 @@ impl<'a> Planner<'a> {
     pub fn grow_action(&mut self) -> Option<Action> {
         let (added, reasons): (Vec<u32>, Vec<String>) = self.growth.drain(..).unzip();
         let desired = self.view.desired + added.iter().sum::<u32>();
-        let step = Step::Grow {
-            group: self.view.group,
-            desired,
-        };
-        (!added.is_empty()).then(|| Action {
-            step,
-            reason: reasons.join("; "),
-        })
+        let step = Step::Grow { group: self.view.group, desired };
+        (!added.is_empty()).then(|| Action { step, reason: reasons.join("; ") })
     }
 
     /// The boxes that take jobs now, and will after this plan.
     fn serving(&self) -> Vec<&'a BoxRecord> {
         let usable = self.boxes().filter(|host| self.observed.fleet.usable(host));
-        usable
-            .filter(|host| !self.going.contains(&host.id))
-            .collect()
+        usable.filter(|host| !self.going.contains(&host.id)).collect()
     }
 
     fn outdated(&self, host: &BoxRecord) -> bool {
         let ami = host.agent.as_ref().and_then(|agent| agent.ami.as_ref());
-        ami.zip(self.observed.image.as_ref())
-            .is_some_and(|(own, current)| own != current)
+        ami.zip(self.observed.image.as_ref()).is_some_and(|(own, current)| own != current)
     }
 
     /// Terminates the boxes that have been idle too long, while the minimum still serves.
@@ -113,23 +88,15 @@ impl<'a> Planner<'a> {
         let fleet = &self.observed.fleet;
         let serving = self.serving();
         let above_minimum = (serving.len() as u32).saturating_sub(self.view.min);
-        let idle = serving
-            .into_iter()
-            .filter_map(|host| Some((host, age(host.idle_since()?, fleet.now))));
-        let mut idle: Vec<_> = idle
-            .filter(|(_, idle)| *idle >= fleet.policy.idle_for)
-            .collect();
+        let idle =
+            serving.into_iter().filter_map(|host| Some((host, age(host.idle_since()?, fleet.now))));
+        let mut idle: Vec<_> = idle.filter(|(_, idle)| *idle >= fleet.policy.idle_for).collect();
         idle.retain(|(host, _)| !self.wanted() && self.observed.live(&host.id));
         idle.sort_by_key(|(host, idle)| std::cmp::Reverse((self.outdated(host), *idle)));
-        for (host, idle) in idle
-            .into_iter()
-            .take(above_minimum.min(self.spare + self.surplus) as usize)
+        for (host, idle) in
+            idle.into_iter().take(above_minimum.min(self.spare + self.surplus) as usize)
         {
-            self.remove(
-                host,
-                true,
-                format!("it has had no job for {}", roughly(idle)),
-            );
+            self.remove(host, true, format!("it has had no job for {}", roughly(idle)));
         }
     }
 
@@ -140,18 +107,10 @@ impl<'a> Planner<'a> {
             return;
         };
         let reason = format!("the current image is {image}");
-        let (old, fresh): (Vec<_>, Vec<_>) = self
-            .serving()
-            .into_iter()
-            .partition(|host| self.outdated(host));
+        let (old, fresh): (Vec<_>, Vec<_>) =
+            self.serving().into_iter().partition(|host| self.outdated(host));
         for host in fresh.iter().filter(|host| host.state != BoxState::Serving) {
-            self.act(
-                Step::Mark {
-                    id: host.id.clone(),
-                    state: BoxState::Serving,
-                },
-                &reason,
-            );
+            self.act(Step::Mark { id: host.id.clone(), state: BoxState::Serving }, &reason);
         }
         let (alone, fresh) = (old.len() + fresh.len() == 1, fresh.len() as u32);
         let draining = |host: &&BoxRecord| matches!(host.state, BoxState::Draining { .. });
@@ -174,34 +133,18 @@ impl<'a> Planner<'a> {
         self.grow(awaited.saturating_sub(fresh + self.coming), reason.clone());
 
         unmarked.sort_by_key(|host| host.holders().count());
-        let at_once = self
-            .observed
-            .fleet
-            .policy
-            .replace_at_once
-            .saturating_sub(underway);
+        let at_once = self.observed.fleet.policy.replace_at_once.saturating_sub(underway);
         for host in unmarked.iter().take(at_once.min(self.room) as usize) {
             self.grow(1, format!("{} is on an old image", host.id));
-            let state = BoxState::Outdated {
-                fresh_wanted: fresh + self.coming,
-            };
-            self.act(
-                Step::Mark {
-                    id: host.id.clone(),
-                    state,
-                },
-                &reason,
-            );
+            let state = BoxState::Outdated { fresh_wanted: fresh + self.coming };
+            self.act(Step::Mark { id: host.id.clone(), state }, &reason);
         }
 
         // At the maximum no successor can start first. One box goes at a time, when it is missed least.
         let at_maximum = self.view.desired >= self.view.max && !self.stalled();
         let quiet = self.coming == 0 && self.going.is_empty() && !self.wanted();
-        let mut old = self
-            .serving()
-            .into_iter()
-            .filter(|host| self.outdated(host))
-            .collect::<Vec<_>>();
+        let mut old =
+            self.serving().into_iter().filter(|host| self.outdated(host)).collect::<Vec<_>>();
         old.retain(|host| !alone || host.idle_since().is_some());
         let next = old.into_iter().min_by_key(|host| match host.state {
             BoxState::Outdated { fresh_wanted } => (fresh_wanted, 0),

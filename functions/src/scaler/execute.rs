@@ -18,11 +18,7 @@ impl Control {
         let Action { step, reason } = action;
         let fleet = &observed.fleet;
         let seen = |id: &BoxId| {
-            fleet
-                .boxes
-                .iter()
-                .find(|host| host.id == *id)
-                .context("it was not observed")
+            fleet.boxes.iter().find(|host| host.id == *id).context("it was not observed")
         };
         let done = match step {
             Step::Grow { group, desired } => {
@@ -33,18 +29,12 @@ impl Control {
             Step::Drain { id, shrink } => return self.drain(id, reason, *shrink).await,
             Step::GiveUp { id } => return self.give_up(id, reason, observed.live(id)).await,
             Step::Retire { id, shrink } => {
-                self.retire(seen(id)?, reason, *shrink, observed.live(id))
-                    .await?
+                self.retire(seen(id)?, reason, *shrink, observed.live(id)).await?
             }
             Step::Discard { id, group, shrink } => {
-                let state = BoxState::Terminating {
-                    reason: reason.clone(),
-                    shrink: *shrink,
-                };
-                let barred = BoxRecord {
-                    state,
-                    ..BoxRecord::new(id.clone(), *group, None, fleet.now)
-                };
+                let state = BoxState::Terminating { reason: reason.clone(), shrink: *shrink };
+                let barred =
+                    BoxRecord { state, ..BoxRecord::new(id.clone(), *group, None, fleet.now) };
                 let (bar, barred) = Stored::create(barred);
                 self.table.commit(&[bar]).await?.applied()
                     && self.retire(&barred, reason, *shrink, true).await?
@@ -86,10 +76,7 @@ impl Control {
             let Some(host) = host.filter(|host| host.state.leaving().is_none()) else {
                 return Ok(false);
             };
-            let moved = BoxRecord {
-                state: state.clone(),
-                ..(*host).clone()
-            };
+            let moved = BoxRecord { state: state.clone(), ..(*host).clone() };
             if self.table.commit(&[host.replace(&moved)]).await?.applied() {
                 return Ok(true);
             }
@@ -97,20 +84,9 @@ impl Control {
     }
 
     pub(super) async fn drain(&self, id: &BoxId, reason: &str, shrink: bool) -> Result<()> {
-        let state = BoxState::Draining {
-            reason: reason.to_owned(),
-            shrink,
-        };
+        let state = BoxState::Draining { reason: reason.to_owned(), shrink };
         if self.move_serving_box(id, &state).await? {
-            self.decided(
-                Step::Drain {
-                    id: id.clone(),
-                    shrink,
-                }
-                .to_string(),
-                reason,
-            )
-            .await;
+            self.decided(Step::Drain { id: id.clone(), shrink }.to_string(), reason).await;
             self.box_changed(id, Change::Draining, reason).await;
         }
         Ok(())
@@ -118,25 +94,16 @@ impl Control {
 
     pub(super) async fn give_up(&self, id: &BoxId, reason: &str, live: bool) -> Result<()> {
         // First, so that no job takes the place of one that is evicted.
-        self.move_serving_box(
-            id,
-            &BoxState::Draining {
-                reason: reason.to_owned(),
-                shrink: false,
-            },
-        )
-        .await?;
+        self.move_serving_box(id, &BoxState::Draining { reason: reason.to_owned(), shrink: false })
+            .await?;
         let host = self.table.get::<BoxRecord>(id).await?;
         let Some(host) = host.filter(|host| !matches!(host.state, BoxState::Terminating { .. }))
         else {
             return Ok(());
         };
-        self.decided(Step::GiveUp { id: id.clone() }.to_string(), reason)
-            .await;
+        self.decided(Step::GiveUp { id: id.clone() }.to_string(), reason).await;
         self.box_changed(id, Change::Lost, reason).await;
-        let why = Release::BoxLost {
-            reason: reason.to_owned(),
-        };
+        let why = Release::BoxLost { reason: reason.to_owned() };
         for holder in host.holders() {
             self.evict(id, &holder.assignment.hold, &why).await?;
         }
@@ -154,14 +121,8 @@ impl Control {
         shrink: bool,
         live: bool,
     ) -> Result<bool> {
-        let state = BoxState::Terminating {
-            reason: reason.to_owned(),
-            shrink,
-        };
-        let (close, closed) = host.succeed(BoxRecord {
-            state,
-            ..(**host).clone()
-        });
+        let state = BoxState::Terminating { reason: reason.to_owned(), shrink };
+        let (close, closed) = host.succeed(BoxRecord { state, ..(**host).clone() });
         if host.idle_since().is_none() || !self.table.commit(&[close]).await?.applied() {
             return Ok(false);
         }

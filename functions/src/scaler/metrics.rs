@@ -25,10 +25,7 @@ impl Metrics {
     pub(super) fn of(fleet: &Fleet) -> Self {
         let waiting = || fleet.waiting(Kind::Heavy).chain(fleet.waiting(Kind::Light));
         let boxes = || {
-            fleet
-                .boxes
-                .iter()
-                .filter(|host| !matches!(host.state, BoxState::Terminating { .. }))
+            fleet.boxes.iter().filter(|host| !matches!(host.state, BoxState::Terminating { .. }))
         };
         let disks = boxes()
             .filter_map(|host| fleet.beats.get(&host.id))

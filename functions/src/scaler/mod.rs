@@ -120,14 +120,10 @@ pub enum Notice {
 pub async fn notice(control: &Control, id: &BoxId, notice: Notice) -> Result<()> {
     match notice {
         Notice::SpotInterruption => {
-            control
-                .drain(id, "EC2 is taking the spot instance back", false)
-                .await
+            control.drain(id, "EC2 is taking the spot instance back", false).await
         }
         Notice::Rebalance => {
-            control
-                .drain(id, "EC2 may soon take the spot instance back", false)
-                .await
+            control.drain(id, "EC2 may soon take the spot instance back", false).await
         }
         Notice::Gone => control.give_up(id, "its instance has ended", false).await,
     }
@@ -139,32 +135,18 @@ pub async fn tick(control: &Control) -> Result<Option<Metrics>> {
     let Some(leased) = take_lease(control, started).await? else {
         return Ok(None);
     };
-    let mut memory = Memory {
-        leased_until: None,
-        ..(*leased).clone()
-    };
+    let mut memory = Memory { leased_until: None, ..(*leased).clone() };
     let metrics = work(control, &mut memory, started + WORK).await;
     // Refused only if the lease ran out, and then a later tick knows better.
-    control
-        .table
-        .commit(&[leased.replace(&memory)])
-        .await?
-        .applied();
+    control.table.commit(&[leased.replace(&memory)]).await?.applied();
     metrics.map(Some)
 }
 
 /// Frees the lease of a tick that died. Only for a process that knows that it is the only scaler.
 pub async fn forget_lease(control: &Control) -> Result<()> {
     if let Some(memory) = control.table.get::<Memory>(Memory::KEY).await? {
-        let freed = Memory {
-            leased_until: None,
-            ..(*memory).clone()
-        };
-        control
-            .table
-            .commit(&[memory.replace(&freed)])
-            .await?
-            .applied();
+        let freed = Memory { leased_until: None, ..(*memory).clone() };
+        control.table.commit(&[memory.replace(&freed)]).await?.applied();
     }
     Ok(())
 }
@@ -172,22 +154,11 @@ pub async fn forget_lease(control: &Control) -> Result<()> {
 async fn take_lease(control: &Control, now: Timestamp) -> Result<Option<Stored<Memory>>> {
     let leased_until = Some(now + LEASE);
     let (write, leased) = match control.table.get::<Memory>(Memory::KEY).await? {
-        None => Stored::create(Memory {
-            leased_until,
-            ..Memory::default()
-        }),
+        None => Stored::create(Memory { leased_until, ..Memory::default() }),
         Some(memory) if memory.leased_until > Some(now) => return Ok(None),
-        Some(memory) => memory.succeed(Memory {
-            leased_until,
-            ..(*memory).clone()
-        }),
+        Some(memory) => memory.succeed(Memory { leased_until, ..(*memory).clone() }),
     };
-    Ok(control
-        .table
-        .commit(&[write])
-        .await?
-        .applied()
-        .then_some(leased))
+    Ok(control.table.commit(&[write]).await?.applied().then_some(leased))
 }
 
 async fn work(control: &Control, memory: &mut Memory, deadline: Timestamp) -> Result<Metrics> {
@@ -199,20 +170,14 @@ async fn work(control: &Control, memory: &mut Memory, deadline: Timestamp) -> Re
         tracing::warn!("replacing no box for its image: {error:#}");
         None
     });
-    let observed = Observed {
-        fleet,
-        groups: groups?,
-        image,
-    };
+    let observed = Observed { fleet, groups: groups?, image };
     memory.watch.update(&observed);
     let plan = plan::plan(&observed, &memory.watch);
     memory.outlooks = plan.outlooks;
     for action in plan.actions.iter().take_while(|_| control.now() < deadline) {
         if let Err(error) = control.execute(&observed, action).await {
             tracing::error!("cannot {}: {error:#}", action.step);
-            control
-                .decided(format!("failed to {}", action.step), &format!("{error:#}"))
-                .await;
+            control.decided(format!("failed to {}", action.step), &format!("{error:#}")).await;
         }
     }
     Ok(Metrics::of(&observed.fleet))
@@ -221,9 +186,7 @@ async fn work(control: &Control, memory: &mut Memory, deadline: Timestamp) -> Re
 impl Control {
     pub(crate) async fn outlook(&self, kind: Kind) -> Result<Outlook> {
         let memory = self.table.get::<Memory>(Memory::KEY).await?;
-        Ok(memory
-            .and_then(|memory| memory.outlooks.get(&kind).copied())
-            .unwrap_or_default())
+        Ok(memory.and_then(|memory| memory.outlooks.get(&kind).copied()).unwrap_or_default())
     }
 
     /// Keeps a decision. The fleet does not depend on that, so a failure is only logged.

@@ -71,16 +71,12 @@ impl fmt::Display for Step {
             Self::Grow { group, desired } => {
                 write!(f, "grow {group} to {desired}")
             }
-            Self::Mark {
-                id,
-                state: BoxState::Serving,
-            } => write!(f, "keep {id}"),
+            Self::Mark { id, state: BoxState::Serving } => write!(f, "keep {id}"),
             Self::Mark { id, .. } => write!(f, "start replacing {id}"),
             Self::Drain { id, .. } => write!(f, "drain {id}"),
-            Self::Retire { id, shrink: true }
-            | Self::Discard {
-                id, shrink: true, ..
-            } => write!(f, "terminate {id}"),
+            Self::Retire { id, shrink: true } | Self::Discard { id, shrink: true, .. } => {
+                write!(f, "terminate {id}")
+            }
             Self::Retire { id, .. } | Self::Discard { id, .. } => write!(f, "replace {id}"),
             Self::GiveUp { id } => write!(f, "give up {id}"),
             Self::Forget { id } => write!(f, "forget {id}"),
@@ -110,19 +106,13 @@ pub struct Planner<'a> {
 
 pub fn plan(observed: &Observed, watch: &Watch) -> Plan {
     let fleet = &observed.fleet;
-    let mut groups: Vec<_> = observed
-        .groups
-        .iter()
-        .map(|view| Planner::new(observed, watch, view))
-        .collect();
+    let mut groups: Vec<_> =
+        observed.groups.iter().map(|view| Planner::new(observed, watch, view)).collect();
     groups.iter_mut().for_each(Planner::remove_the_unfit);
     let mut outlooks = BTreeMap::new();
     // Heavy first: its boxes bring light slots too.
     for kind in [Kind::Heavy, Kind::Light] {
-        outlooks.insert(
-            kind,
-            super::capacity::scale_out(observed, watch, &mut groups, kind),
-        );
+        outlooks.insert(kind, super::capacity::scale_out(observed, watch, &mut groups, kind));
     }
     let mut actions = Vec::new();
     for mut group in groups {
@@ -132,14 +122,9 @@ pub fn plan(observed: &Observed, watch: &Watch) -> Plan {
         actions.extend(group.grow_action());
         actions.append(&mut group.actions);
     }
-    let abandoned = fleet
-        .waiters
-        .iter()
-        .filter(|waiter| watch.abandoned(fleet, waiter));
+    let abandoned = fleet.waiters.iter().filter(|waiter| watch.abandoned(fleet, waiter));
     actions.extend(abandoned.map(|waiter| Action {
-        step: Step::DropWaiter {
-            job: waiter.job.clone(),
-        },
+        step: Step::DropWaiter { job: waiter.job.clone() },
         reason: "its caller stopped waiting".into(),
     }));
     Plan { actions, outlooks }
@@ -169,21 +154,13 @@ impl<'a> Planner<'a> {
 
     /// Whether the group has failed to launch what it was asked for, as when there is no spot capacity.
     pub fn stalled(&self) -> bool {
-        let (fleet, unfilled) = (
-            &self.observed.fleet,
-            self.watch.unfilled.get(&self.view.group),
-        );
+        let (fleet, unfilled) = (&self.observed.fleet, self.watch.unfilled.get(&self.view.group));
         unfilled.is_some_and(|since| age(*since, fleet.now) >= fleet.policy.boot_within)
     }
 
     pub fn boxes(&self) -> impl Iterator<Item = &'a BoxRecord> + use<'a> {
         let group = self.view.group;
-        self.observed
-            .fleet
-            .boxes
-            .iter()
-            .map(|host| &**host)
-            .filter(move |host| host.group == group)
+        self.observed.fleet.boxes.iter().map(|host| &**host).filter(move |host| host.group == group)
     }
 
     /// Whether a job waits that a box of this group could run.
@@ -193,10 +170,7 @@ impl<'a> Planner<'a> {
     }
 
     pub fn act(&mut self, step: Step, reason: impl Into<String>) {
-        self.actions.push(Action {
-            step,
-            reason: reason.into(),
-        });
+        self.actions.push(Action { step, reason: reason.into() });
     }
 
     /// Counts the termination of a live instance, and answers whether it is to lower the count.
@@ -228,34 +202,20 @@ impl<'a> Planner<'a> {
         let (observed, watch, fleet) = (self.observed, self.watch, &self.observed.fleet);
         // An image that cannot boot or stay well would else be replaced for ever, for nobody.
         let unwanted = !self.wanted();
-        for (id, since) in watch
-            .booting
-            .iter()
-            .filter(|(id, _)| self.view.live.contains(id))
-        {
+        for (id, since) in watch.booting.iter().filter(|(id, _)| self.view.live.contains(id)) {
             let waited = age(*since, fleet.now);
             if waited < fleet.policy.boot_within {
                 self.coming += 1;
             } else {
                 let shrink = self.count_termination(unwanted);
-                let step = Step::Discard {
-                    id: id.clone(),
-                    group: self.view.group,
-                    shrink,
-                };
-                self.act(
-                    step,
-                    format!("it has not registered in {}", roughly(waited)),
-                );
+                let step = Step::Discard { id: id.clone(), group: self.view.group, shrink };
+                self.act(step, format!("it has not registered in {}", roughly(waited)));
             }
         }
         let mut sick = Vec::new();
         for host in self.boxes() {
             let id = host.id.clone();
-            let complaint = fleet
-                .beats
-                .get(&id)
-                .and_then(|beat| beat.vitals.unhealthy.as_ref());
+            let complaint = fleet.beats.get(&id).and_then(|beat| beat.vitals.unhealthy.as_ref());
             if let BoxState::Terminating { reason, shrink } = &host.state {
                 if watch.gone(observed, &id) {
                     self.act(Step::Forget { id }, reason);

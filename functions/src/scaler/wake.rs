@@ -45,8 +45,7 @@ impl Control {
             Some(last) => last.replace(&wake),
         };
         if self.table.commit(&[write]).await?.applied() {
-            self.wake_scaler(format!("job {} finds no {} slot", waiter.job, waiter.kind))
-                .await;
+            self.wake_scaler(format!("job {} finds no {} slot", waiter.job, waiter.kind)).await;
         }
         Ok(())
     }

@@ -40,21 +40,15 @@ pub struct Watch {
 impl Watch {
     pub fn update(&mut self, observed: &Observed) {
         let (fleet, now) = (&observed.fleet, observed.fleet.now);
-        if self
-            .updated_at
-            .replace(now)
-            .is_some_and(|last| age(last, now) > BLIND_AFTER)
-        {
+        if self.updated_at.replace(now).is_some_and(|last| age(last, now) > BLIND_AFTER) {
             (self.silent, self.some_heard, self.most_heard) = Default::default();
         }
         let hosts = || fleet.boxes.iter();
         let live = observed.groups.iter().flat_map(|group| &group.live);
         let unregistered = live.filter(|id| hosts().all(|host| host.id != **id));
         carry(&mut self.booting, unregistered.cloned(), now);
-        let unfilled = observed
-            .groups
-            .iter()
-            .filter(|group| group.live.len() < group.desired as usize);
+        let unfilled =
+            observed.groups.iter().filter(|group| group.live.len() < group.desired as usize);
         carry(&mut self.unfilled, unfilled.map(|group| group.group), now);
         let missing = hosts().filter(|host| !observed.live(&host.id));
         carry(&mut self.missing, missing.map(|host| host.id.clone()), now);
@@ -84,10 +78,7 @@ impl Watch {
     /// Whether its group is rid of the box. Its absence from one listing does not prove that.
     pub fn gone(&self, observed: &Observed, id: &BoxId) -> bool {
         observed.leaving(id)
-            || self
-                .missing
-                .get(id)
-                .is_some_and(|since| *since < observed.fleet.now)
+            || self.missing.get(id).is_some_and(|since| *since < observed.fleet.now)
     }
 
     /// Why a box is to be given up, if it is. Its silence counts only from when others were heard,

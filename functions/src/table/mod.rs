@@ -48,25 +48,13 @@ impl Table {
             .with_max_attempts(4)
             .with_initial_backoff(Duration::from_millis(25));
         let timeouts = TimeoutConfig::builder().operation_attempt_timeout(Duration::from_secs(3));
-        let config = config
-            .retry_config(retries)
-            .timeout_config(timeouts.build());
-        Self {
-            client: Client::from_conf(config.build()),
-            name,
-        }
+        let config = config.retry_config(retries).timeout_config(timeouts.build());
+        Self { client: Client::from_conf(config.build()), name }
     }
 
     pub async fn get<T: Record>(&self, key: impl ToString) -> Result<Option<Stored<T>>> {
-        let request = self
-            .client
-            .get_item()
-            .table_name(&self.name)
-            .consistent_read(true);
-        let reply = request
-            .set_key(Some(key_of::<T>(key.to_string())))
-            .send()
-            .await;
+        let request = self.client.get_item().table_name(&self.name).consistent_read(true);
+        let reply = request.set_key(Some(key_of::<T>(key.to_string()))).send().await;
         let reply = reply.with_context(|| format!("cannot read a {} item", T::PARTITION))?;
         reply.item.map(decode).transpose()
     }
@@ -77,10 +65,7 @@ impl Table {
         let query = query
             .key_condition_expression("pk = :pk AND begins_with(sk, :prefix)")
             .expression_attribute_values(":prefix", AttributeValue::S(prefix.to_owned()));
-        let page = query
-            .send()
-            .await
-            .with_context(|| format!("cannot find {prefix}"))?;
+        let page = query.send().await.with_context(|| format!("cannot find {prefix}"))?;
         page.items.into_iter().flatten().map(decode).collect()
     }
 
@@ -94,15 +79,8 @@ impl Table {
 
     /// The newest `count` records. The index lags: show the result, and decide nothing by it.
     pub async fn recent<T: Record>(&self, count: u16) -> Result<Vec<T>> {
-        let query = self
-            .query::<T>()
-            .index_name(RECENT_INDEX)
-            .scan_index_forward(false);
-        let mut items = query
-            .into_paginator()
-            .page_size(count.into())
-            .items()
-            .send();
+        let query = self.query::<T>().index_name(RECENT_INDEX).scan_index_forward(false);
+        let mut items = query.into_paginator().page_size(count.into()).items().send();
         let mut found = Vec::new();
         while found.len() < count.into()
             && let Some(item) = items.try_next().await.context("cannot list recent items")?
@@ -143,11 +121,7 @@ impl Table {
             .set_item(Some(item))
             .set_condition_expression(condition)
             .set_expression_attribute_values(values);
-        match request
-            .send()
-            .await
-            .map_err(|error| error.into_service_error())
-        {
+        match request.send().await.map_err(|error| error.into_service_error()) {
             Ok(_) => Ok(Some(Commit::Applied)),
             Err(PutItemError::ConditionalCheckFailedException(_)) => Ok(Some(Commit::Refused)),
             Err(PutItemError::TransactionConflictException(_)) => Ok(None),
@@ -160,29 +134,18 @@ impl Table {
         let items = writes.iter().map(|write| write.in_transaction(&self.name));
         let request = self.client.transact_write_items();
         let request = request.set_transact_items(Some(items.collect::<Result<_>>()?));
-        let cancelled = match request
-            .send()
-            .await
-            .map_err(|error| error.into_service_error())
-        {
+        let cancelled = match request.send().await.map_err(|error| error.into_service_error()) {
             Ok(_) => return Ok(Some(Commit::Applied)),
             Err(TransactWriteItemsError::TransactionCanceledException(cancelled)) => cancelled,
             Err(error) => return Err(error.into()),
         };
         let reasons = cancelled.cancellation_reasons();
-        let any = |codes: &[&str]| {
-            reasons
-                .iter()
-                .filter_map(|r| r.code())
-                .any(|c| codes.contains(&c))
-        };
+        let any =
+            |codes: &[&str]| reasons.iter().filter_map(|r| r.code()).any(|c| codes.contains(&c));
         if any(&["ConditionalCheckFailed"]) {
             Ok(Some(Commit::Refused))
-        } else if any(&[
-            "TransactionConflict",
-            "ThrottlingError",
-            "ProvisionedThroughputExceeded",
-        ]) {
+        } else if any(&["TransactionConflict", "ThrottlingError", "ProvisionedThroughputExceeded"])
+        {
             Ok(None)
         } else {
             Err(cancelled.into())

@@ -55,10 +55,7 @@ impl<T: Record> Stored<T> {
 
     fn written(record: T, expect: Expect) -> (Write, Self) {
         let row = Row::new(&record);
-        let stored = Self {
-            record,
-            revision: row.rev,
-        };
+        let stored = Self { record, revision: row.rev };
         (Write::put(row, expect), stored)
     }
 
@@ -118,17 +115,11 @@ impl Write {
     }
 
     fn put(row: Row, expect: Expect) -> Self {
-        Self {
-            change: Change::Put(row),
-            expect,
-        }
+        Self { change: Change::Put(row), expect }
     }
 
     fn delete<T: Record>(key: String, expect: Expect) -> Self {
-        Self {
-            change: Change::Delete(key_of::<T>(key)),
-            expect,
-        }
+        Self { change: Change::Delete(key_of::<T>(key)), expect }
     }
 
     /// The item that it stores, unless it is a deletion.
@@ -209,30 +200,13 @@ impl Row {
 }
 
 pub(super) fn decode<T: Record>(item: Item) -> Result<Stored<T>> {
-    let Row {
-        pk,
-        sk,
-        format,
-        rev,
-        data,
-        ..
-    } = serde_dynamo::from_item(item)?;
-    ensure!(
-        format == FORMAT,
-        "{pk} {sk} has format {format}, and this version reads {FORMAT}"
-    );
+    let Row { pk, sk, format, rev, data, .. } = serde_dynamo::from_item(item)?;
+    ensure!(format == FORMAT, "{pk} {sk} has format {format}, and this version reads {FORMAT}");
     let record = serde_json::from_str(&data).with_context(|| format!("cannot read {pk} {sk}"))?;
-    Ok(Stored {
-        record,
-        revision: rev,
-    })
+    Ok(Stored { record, revision: rev })
 }
 
 pub(super) fn key_of<T: Record>(key: String) -> Item {
     let partition = AttributeValue::S(T::PARTITION.to_owned());
-    [
-        ("pk".to_owned(), partition),
-        ("sk".to_owned(), AttributeValue::S(key)),
-    ]
-    .into()
+    [("pk".to_owned(), partition), ("sk".to_owned(), AttributeValue::S(key))].into()
 }

@@ -28,27 +28,19 @@ struct Script {
 
 impl HttpConnector for Script {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
-        self.requests.lock().unwrap().push(
-            str::from_utf8(request.body().bytes().unwrap())
-                .unwrap()
-                .to_owned(),
-        );
-        let (status, body) = self
-            .answers
+        self.requests
             .lock()
             .unwrap()
-            .pop_front()
-            .expect("one request too many");
+            .push(str::from_utf8(request.body().bytes().unwrap()).unwrap().to_owned());
+        let (status, body) =
+            self.answers.lock().unwrap().pop_front().expect("one request too many");
         HttpConnectorFuture::ready(Ok(response(status, body)))
     }
 }
 
 impl Script {
     fn new(answers: impl IntoIterator<Item = (u16, String)>) -> Self {
-        Self {
-            answers: Arc::new(Mutex::new(answers.into_iter().collect())),
-            ..Self::default()
-        }
+        Self { answers: Arc::new(Mutex::new(answers.into_iter().collect())), ..Self::default() }
     }
 
     fn config(&self) -> SdkConfig {
@@ -79,10 +71,7 @@ impl Script {
 }
 
 fn answer(action: &str, result: &str) -> (u16, String) {
-    (
-        200,
-        format!("<{action}Response><{action}Result>{result}</{action}Result></{action}Response>"),
-    )
+    (200, format!("<{action}Response><{action}Result>{result}</{action}Result></{action}Response>"))
 }
 
 fn error(code: &str, message: &str) -> (u16, String) {
@@ -95,9 +84,7 @@ fn error(code: &str, message: &str) -> (u16, String) {
 }
 
 fn described() -> (u16, String) {
-    let states = ["Pending:Wait", "InService", "Terminating", "Standby"]
-        .into_iter()
-        .enumerate();
+    let states = ["Pending:Wait", "InService", "Terminating", "Standby"].into_iter().enumerate();
     let instances = states.map(|(n, state)| format!("<member><InstanceId>i-{n}</InstanceId><LifecycleState>{state}</LifecycleState></member>"));
     let groups = format!(
         "<AutoScalingGroups><member><AutoScalingGroupName>small</AutoScalingGroupName><MaxSize>4</MaxSize>\
@@ -112,26 +99,14 @@ fn described() -> (u16, String) {
 #[tokio::test(start_paused = true)]
 async fn groups_are_read_by_name_and_zone_rebalancing_is_suspended_once() {
     let none = answer("DescribeAutoScalingGroups", "");
-    let script = Script::new([
-        described(),
-        described(),
-        answer("SuspendProcesses", ""),
-        none,
-    ]);
+    let script = Script::new([described(), described(), answer("SuspendProcesses", ""), none]);
     let groups = script.groups();
     let ids = |names: [&str; 2]| names.map(|name| name.parse::<BoxId>().unwrap()).to_vec();
     let (live, leaving) = (ids(["i-0", "i-1"]), ids(["i-2", "i-3"]));
     let views = groups.describe().await.unwrap();
     assert_eq!(
         views[0],
-        GroupView {
-            group: Group::Heavy,
-            min: 1,
-            max: 8,
-            desired: 3,
-            live,
-            leaving
-        }
+        GroupView { group: Group::Heavy, min: 1, max: 8, desired: 3, live, leaving }
     );
     assert_eq!((views[1].group, views[1].max), (Group::Light, 4));
     groups.prepare().await.unwrap();
@@ -139,10 +114,7 @@ async fn groups_are_read_by_name_and_zone_rebalancing_is_suspended_once() {
         script.requests()[2]
             .ends_with("AutoScalingGroupName=big&ScalingProcesses.member.1=AZRebalance")
     );
-    assert_eq!(
-        groups.describe().await.unwrap_err().to_string(),
-        "there is no group big"
-    );
+    assert_eq!(groups.describe().await.unwrap_err().to_string(), "there is no group big");
 }
 
 #[tokio::test(start_paused = true)]
@@ -150,15 +122,9 @@ async fn growth_and_the_image_use_the_configured_names() {
     let parameter = json!({ "Parameter": { "Value": "ami-2" } }).to_string();
     let script = Script::new([answer("SetDesiredCapacity", ""), (200, parameter)]);
     script.groups().grow(Group::Light, 3).await.unwrap();
-    assert_eq!(
-        script.groups().image().await.unwrap().as_deref(),
-        Some("ami-2")
-    );
+    assert_eq!(script.groups().image().await.unwrap().as_deref(), Some("ami-2"));
     let requests = script.requests();
-    assert!(
-        requests[0].ends_with("AutoScalingGroupName=small&DesiredCapacity=3"),
-        "{requests:?}"
-    );
+    assert!(requests[0].ends_with("AutoScalingGroupName=small&DesiredCapacity=3"), "{requests:?}");
     assert!(requests[1].contains("/imagebuilder/ami"));
 }
 
@@ -167,27 +133,14 @@ async fn a_termination_is_sent_once_and_only_the_minimum_undoes_it() {
     let at_minimum = "Currently, desiredSize equals minSize (1). Terminating instance without replacement \
                       will violate group's min size constraint.";
     for (answer, expected) in [
-        (
-            answer("TerminateInstanceInAutoScalingGroup", ""),
-            Some(Terminated::Yes),
-        ),
-        (
-            error("ValidationError", at_minimum),
-            Some(Terminated::AtMinimum),
-        ),
+        (answer("TerminateInstanceInAutoScalingGroup", ""), Some(Terminated::Yes)),
+        (error("ValidationError", at_minimum), Some(Terminated::AtMinimum)),
         (error("ValidationError", "Instance Id not found"), None),
         (error("Throttling", "Rate exceeded"), None),
         ((500, String::new()), None),
     ] {
         let script = Script::new([answer]);
-        assert_eq!(
-            script
-                .groups()
-                .terminate(&"i-1".parse().unwrap(), true)
-                .await
-                .ok(),
-            expected
-        );
+        assert_eq!(script.groups().terminate(&"i-1".parse().unwrap(), true).await.ok(), expected);
         assert!(
             script.requests()[0].ends_with("InstanceId=i-1&ShouldDecrementDesiredCapacity=true")
         );

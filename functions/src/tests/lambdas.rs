@@ -25,9 +25,7 @@ fn sample(name: &str) -> Value {
 }
 
 fn samples_of(function: &str) -> Vec<String> {
-    let names = std::fs::read_dir(EVENTS)
-        .unwrap()
-        .map(|file| file.unwrap().path());
+    let names = std::fs::read_dir(EVENTS).unwrap().map(|file| file.unwrap().path());
     let names = names.map(|path| path.file_stem().unwrap().to_str().unwrap().to_owned());
     names.filter(|name| name.starts_with(function)).collect()
 }
@@ -84,18 +82,11 @@ async fn the_api_samples_make_a_whole_run() {
                 .unwrap()
                 .replace(&format!("\"{}\"", "7e".repeat(32)), &ticket);
             event["body"] = body
-                .replace(
-                    "\"generation\":1",
-                    &format!("\"generation\":{}", lease.hold.generation.0),
-                )
+                .replace("\"generation\":1", &format!("\"generation\":{}", lease.hold.generation.0))
                 .into();
         }
         let (status, reply) = invoke(&world, &event).await;
-        assert_eq!(
-            (status, reply.pointer(part)),
-            (200, Some(&expected)),
-            "{verb}: {reply}"
-        );
+        assert_eq!((status, reply.pointer(part)), (200, Some(&expected)), "{verb}: {reply}");
     }
 }
 
@@ -107,20 +98,14 @@ async fn every_route_refuses_the_other_side_and_the_nameless() {
         let mut event = sample(&name);
         let by_box = event["rawPath"].as_str().unwrap().starts_with("/box/");
         let other_side = authorizer(if by_box { "api-claim" } else { "api-pull" });
-        for wrong in [
-            other_side,
-            json!(null),
-            json!({ "iam": null }),
-            json!({ "iam": { "userArn": null } }),
-        ] {
+        for wrong in
+            [other_side, json!(null), json!({ "iam": null }), json!({ "iam": { "userArn": null } })]
+        {
             event["requestContext"]["authorizer"] = wrong;
             // Local mode's way to name a box means nothing here.
             event["headers"]["x-testbed-local-box"] = BOX.into();
             let (status, reply) = invoke(&world, &event).await;
-            assert!(
-                status == 403 && reply["hint"].is_string(),
-                "{name}: {status} {reply}"
-            );
+            assert!(status == 403 && reply["hint"].is_string(), "{name}: {status} {reply}");
         }
     }
     assert_eq!(world.wire.state().calls, 0);
@@ -130,19 +115,9 @@ async fn every_route_refuses_the_other_side_and_the_nameless() {
 async fn bad_requests_are_refused_and_added_fields_are_not() {
     let world = world(Group::Heavy);
     for (part, value, status, says) in [
-        (
-            "/headers/x-testbed-protocol",
-            "0",
-            400,
-            "upgrade the testbed CLI",
-        ),
+        ("/headers/x-testbed-protocol", "0", 400, "upgrade the testbed CLI"),
         ("/headers/x-testbed-protocol", "2", 400, "upgrade the stack"),
-        (
-            "/headers/x-testbed-protocol",
-            "one",
-            400,
-            "names no protocol version",
-        ),
+        ("/headers/x-testbed-protocol", "one", 400, "names no protocol version"),
         ("/body", "{", 400, "bad request"),
         ("/body", r#"{"limit":-1}"#, 400, "bad request"),
         ("/rawPath", "/caller/dance", 404, "no such call"),
@@ -151,50 +126,26 @@ async fn bad_requests_are_refused_and_added_fields_are_not() {
         let mut event = sample("api-jobs");
         *event.pointer_mut(part).unwrap() = value.into();
         let answer = invoke(&world, &event).await;
-        assert!(
-            answer.0 == status && answer.1.to_string().contains(says),
-            "{value}: {answer:?}"
-        );
+        assert!(answer.0 == status && answer.1.to_string().contains(says), "{value}: {answer:?}");
     }
     world.wire.state().down = true;
-    assert_eq!(
-        invoke(&world, &sample("api-jobs")).await,
-        (503, json!({ "message": "try again" }))
-    );
+    assert_eq!(invoke(&world, &sample("api-jobs")).await, (503, json!({ "message": "try again" })));
 }
 
 #[test]
 fn an_arn_names_a_box_only_under_the_box_role() {
-    let caller = |resource: &str| {
-        Some(Identity::Caller(Caller(format!(
-            "arn:aws:sts::1:{resource}"
-        ))))
-    };
+    let caller =
+        |resource: &str| Some(Identity::Caller(Caller(format!("arn:aws:sts::1:{resource}"))));
     for (resource, expected) in [
-        (
-            "assumed-role/Box/i-1",
-            Some(Identity::Box("i-1".parse().unwrap())),
-        ),
+        ("assumed-role/Box/i-1", Some(Identity::Box("i-1".parse().unwrap()))),
         ("assumed-role/Box/../i-1", None),
         ("assumed-role/Box2/i-1", caller("assumed-role/Box2/i-1")),
-        (
-            "user/assumed-role/Box/i-1",
-            caller("user/assumed-role/Box/i-1"),
-        ),
-        (
-            "assumed-role/Dev/from-profile-1799053200",
-            caller("assumed-role/Dev/from-profile"),
-        ),
-        (
-            "assumed-role/Dev/ada-lovelace1815",
-            caller("assumed-role/Dev/ada-lovelace1815"),
-        ),
+        ("user/assumed-role/Box/i-1", caller("user/assumed-role/Box/i-1")),
+        ("assumed-role/Dev/from-profile-1799053200", caller("assumed-role/Dev/from-profile")),
+        ("assumed-role/Dev/ada-lovelace1815", caller("assumed-role/Dev/ada-lovelace1815")),
         ("user/ada-1799053200", caller("user/ada-1799053200")),
     ] {
-        assert_eq!(
-            Identity::from_arn(&format!("arn:aws:sts::1:{resource}"), "Box"),
-            expected
-        );
+        assert_eq!(Identity::from_arn(&format!("arn:aws:sts::1:{resource}"), "Box"), expected);
     }
     assert_eq!(Identity::from_arn("ada", "Box"), None);
 }
@@ -204,14 +155,8 @@ async fn each_scaler_sample_ends_in_a_tick() {
     let triggers = [
         ("schedule", None),
         ("wake", None),
-        (
-            "spot-interruption",
-            Some("EC2 is taking the spot instance back"),
-        ),
-        (
-            "rebalance",
-            Some("EC2 may soon take the spot instance back"),
-        ),
+        ("spot-interruption", Some("EC2 is taking the spot instance back")),
+        ("rebalance", Some("EC2 may soon take the spot instance back")),
     ];
     assert_eq!(samples_of("scaler-").len(), triggers.len());
     for (trigger, draining) in triggers {
@@ -223,15 +168,9 @@ async fn each_scaler_sample_ends_in_a_tick() {
         );
         world.claim("b", Kind::Heavy).await;
         let metrics = aws::on_trigger(&world.control, &sample(&format!("scaler-{trigger}"))).await;
-        assert_eq!(
-            (metrics.unwrap().unwrap().waiting_jobs, world.counts().0),
-            (1, 1)
-        );
+        assert_eq!((metrics.unwrap().unwrap().waiting_jobs, world.counts().0), (1, 1));
         assert_eq!(world.status().await.boxes[0].draining.as_deref(), draining);
-        assert_eq!(
-            world.tally.counts().contains_key("groups prepared"),
-            trigger == "schedule"
-        );
+        assert_eq!(world.tally.counts().contains_key("groups prepared"), trigger == "schedule");
     }
 }
 
@@ -251,10 +190,7 @@ async fn a_wake_that_meets_a_tick_waits_for_it() {
 fn settings_come_from_the_environment() {
     let with = |variables: &'static [(&str, &str)]| {
         Environment(move |name: &str| {
-            variables
-                .iter()
-                .find(|(key, _)| *key == name)
-                .map(|(_, value)| value.to_string())
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
         })
     };
     let set = with(&[
@@ -264,35 +200,15 @@ fn settings_come_from_the_environment() {
     ]);
     assert_eq!(
         set.policy().unwrap(),
-        Policy {
-            idle_for: Duration::from_mins(15),
-            replace_at_once: 3,
-            ..Policy::default()
-        }
+        Policy { idle_for: Duration::from_mins(15), replace_at_once: 3, ..Policy::default() }
     );
     assert!(set.secrets().unwrap().is_none());
-    let bad = with(&[
-        ("TESTBED_IDLE_FOR", "15"),
-        ("TESTBED_INFISICAL_IDENTITY", "id"),
-    ]);
-    assert_eq!(
-        bad.policy().unwrap_err().to_string(),
-        "TESTBED_IDLE_FOR cannot be \"15\""
-    );
-    assert_eq!(
-        bad.secrets().unwrap_err().to_string(),
-        "TESTBED_INFISICAL_URL is not set"
-    );
+    let bad = with(&[("TESTBED_IDLE_FOR", "15"), ("TESTBED_INFISICAL_IDENTITY", "id")]);
+    assert_eq!(bad.policy().unwrap_err().to_string(), "TESTBED_IDLE_FOR cannot be \"15\"");
+    assert_eq!(bad.secrets().unwrap_err().to_string(), "TESTBED_INFISICAL_URL is not set");
     let grants = r#"[{"name":"ci","project_id":"p","environment":"e","path":"/","projects":["*"],"callers":["*"]}]"#;
     let all = Environment(|name: &str| {
-        Some(
-            if name == "TESTBED_GRANTS" {
-                grants
-            } else {
-                name
-            }
-            .to_owned(),
-        )
+        Some(if name == "TESTBED_GRANTS" { grants } else { name }.to_owned())
     });
     let secrets = all.secrets().unwrap().unwrap();
     assert_eq!(

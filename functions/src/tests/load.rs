@@ -41,41 +41,21 @@ async fn sixty_four_claimers_share_four_slots() {
             let mut view = insist(async || world.ask(claim(&job, Light)).await).await;
             while let JobState::Queued { poll_after, .. } = view.state {
                 sleep(poll_after).await;
-                view = insist(async || {
-                    world
-                        .ask(Poll {
-                            job: view.job.clone(),
-                        })
-                        .await
-                })
-                .await;
+                view = insist(async || world.ask(Poll { job: view.job.clone() }).await).await;
             }
             let held = lease(view);
             insist(async || world.from(&held.box_id, pull(&held)).await).await;
             let slot = (held.box_id.clone(), held.hold.slot);
-            assert!(
-                occupied.borrow_mut().insert(slot.clone()),
-                "{slot:?} is shared"
-            );
+            assert!(occupied.borrow_mut().insert(slot.clone()), "{slot:?} is shared");
             sleep(Duration::from_millis(fastrand::u64(..100))).await;
             occupied.borrow_mut().remove(&slot);
-            let report = Report {
-                hold: held.hold.clone(),
-                ending: verdict(PASS),
-            };
+            let report = Report { hold: held.hold.clone(), ending: verdict(PASS) };
             insist(async || world.from(&held.box_id, report.clone()).await).await;
-            assert_eq!(
-                (world.outcome(&job), world.job(&job).leases),
-                (Some(PASS), 1)
-            );
+            assert_eq!((world.outcome(&job), world.job(&job).leases), (Some(PASS), 1));
         };
         join_all((0..64).map(claimer)).await;
         let met = world.tally.counts();
-        println!(
-            "{met:?}, {} calls until {}",
-            world.wire.state().calls,
-            world.control.now()
-        );
+        println!("{met:?}, {} calls until {}", world.wire.state().calls, world.control.now());
         assert_eq!(met.len(), if faults > 0.0 { 5 } else { 1 }, "{met:?}");
     }
 }
@@ -84,45 +64,20 @@ async fn sixty_four_claimers_share_four_slots() {
 async fn populate(world: &World, boxes: std::ops::Range<u32>, waiters: std::ops::Range<u32>) {
     let (now, mut writes) = (world.control.now(), Vec::new());
     let layers: Vec<_> = (0..64).map(|layer| layer.to_string()).collect();
-    let Register {
-        address,
-        certificate,
-        ami,
-        vitals,
-    } = register(Some("ami-1".into()));
+    let Register { address, certificate, ami, vitals } = register(Some("ami-1".into()));
     for _ in boxes {
         let mut cloud = world.cloud.state();
         cloud.heavy.max += 1;
         cloud.heavy.desired += 1;
         cloud.launch();
-        let (id, agent) = (
-            cloud.heavy.live.last().unwrap(),
-            Agent {
-                address,
-                certificate,
-                ami: ami.clone(),
-            },
-        );
-        writes.push(Write::create(&BoxRecord::new(
-            id.clone(),
-            Group::Heavy,
-            Some(agent),
-            now,
-        )));
-        writes.push(Write::create(&Beat::new(
-            id.clone(),
-            vitals.clone(),
-            &layers,
-            now,
-        )));
+        let (id, agent) =
+            (cloud.heavy.live.last().unwrap(), Agent { address, certificate, ami: ami.clone() });
+        writes.push(Write::create(&BoxRecord::new(id.clone(), Group::Heavy, Some(agent), now)));
+        writes.push(Write::create(&Beat::new(id.clone(), vitals.clone(), &layers, now)));
     }
     for number in waiters {
-        let job = Job::new(
-            claim(&format!("w{}-{number}", number % 30), Heavy),
-            ada().0,
-            vec![],
-            now,
-        );
+        let job =
+            Job::new(claim(&format!("w{}-{number}", number % 30), Heavy), ada().0, vec![], now);
         writes.extend([Write::create(&job), Write::create(&job.waiter(now))]);
     }
     for chunk in writes.chunks(100) {
@@ -150,22 +105,11 @@ async fn a_run_makes_as_few_calls_with_200_boxes_as_with_2() {
         let world = World::new();
         populate(&world, 0..boxes, 0..0).await;
         let fleet = 2 * u64::from(boxes);
-        assert_eq!(
-            cost(&world, "claim", world.claim("a", Heavy)).await,
-            (2, 5, fleet + 1)
-        );
+        assert_eq!(cost(&world, "claim", world.claim("a", Heavy)).await, (2, 5, fleet + 1));
         let held = lease(world.poll("a").await);
+        assert_eq!(cost(&world, "pull", world.from(&held.box_id, pull(&held))).await, (2, 3, 2));
         assert_eq!(
-            cost(&world, "pull", world.from(&held.box_id, pull(&held))).await,
-            (2, 3, 2)
-        );
-        assert_eq!(
-            cost(
-                &world,
-                "heartbeat",
-                world.from(&held.box_id, heartbeat(None, vec![]))
-            )
-            .await,
+            cost(&world, "heartbeat", world.from(&held.box_id, heartbeat(None, vec![]))).await,
             (2, 2, 1)
         );
         assert_eq!(cost(&world, "report", world.finish(&held)).await, (3, 4, 2));
@@ -198,10 +142,7 @@ async fn two_hundred_boxes_serve_2000_waiting_jobs_across_pages() {
 
     world.wire.state().page = Some(64);
     let metrics = world.tick().await;
-    assert_eq!(
-        (metrics.boxes, metrics.running_jobs, metrics.waiting_jobs),
-        (200, 200, 2000)
-    );
+    assert_eq!((metrics.boxes, metrics.running_jobs, metrics.waiting_jobs), (200, 200, 2000));
     let position = world.claim("w0-later", Heavy).await.state;
     assert!(
         matches!(position, JobState::Queued { position: 2001, poll_after, .. } if poll_after.as_secs() == 5),

@@ -21,9 +21,7 @@ async fn busy_fleet(world: &World, boxes: u32) -> Vec<Lease> {
 
 async fn lose(world: &World, host: &BoxId) {
     world.cloud.state().end(host);
-    scaler::notice(&world.control, host, Notice::Gone)
-        .await
-        .unwrap();
+    scaler::notice(&world.control, host, Notice::Gone).await.unwrap();
 }
 
 #[track_caller]
@@ -49,20 +47,11 @@ async fn one_silent_box_among_many_is_lost_after_90_seconds() {
         "box i-1 was lost: silent for 1m 30s, while most boxes are heard"
     );
     assert_eq!(world.events(), ["Box Changed", "Job Ended", "Box Changed"]);
-    assert_eq!(
-        (world.terminated(), world.counts()),
-        (vec![held.box_id.clone()], (3, 0))
-    );
+    assert_eq!((world.terminated(), world.counts()), (vec![held.box_id.clone()], (3, 0)));
 
-    let orders = world
-        .from(&held.box_id, heartbeat(None, vec![held.hold.clone()]))
-        .await
-        .unwrap();
+    let orders = world.from(&held.box_id, heartbeat(None, vec![held.hold.clone()])).await.unwrap();
     assert_eq!(orders.refused, std::slice::from_ref(&held.hold));
-    assert_eq!(
-        world.report(&held, verdict(PASS)).await,
-        Reported::Superseded
-    );
+    assert_eq!(world.report(&held, verdict(PASS)).await, Reported::Superseded);
 }
 
 #[tokio::test(start_paused = true)]
@@ -114,10 +103,7 @@ async fn an_outage_that_stops_the_ticks_too_ends_nothing() {
     world.tick_after(30).await;
     world.silence("waiter");
     world.tick_after(3 * 3600).await;
-    assert_eq!(
-        [world.outcome("i-1"), world.outcome("waiter")],
-        [None, None]
-    );
+    assert_eq!([world.outcome("i-1"), world.outcome("waiter")], [None, None]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -170,10 +156,7 @@ async fn missing_from_one_listing_is_not_a_death() {
     world.tick_after(120).await;
     world.tick_after(60).await;
     assert_eq!(
-        (
-            world.outcome("i-1"),
-            world.status().await.boxes[0].draining.clone()
-        ),
+        (world.outcome("i-1"), world.status().await.boxes[0].draining.clone()),
         (None, None)
     );
 
@@ -185,11 +168,7 @@ async fn missing_from_one_listing_is_not_a_death() {
 
     hide();
     world.tick().await;
-    assert_eq!(
-        world.boot().await,
-        [held.box_id],
-        "it was forgotten, and is there after all"
-    );
+    assert_eq!(world.boot().await, [held.box_id], "it was forgotten, and is there after all");
     assert!(world.run("a", Heavy).await.hold.generation > held.hold.generation);
 }
 
@@ -205,21 +184,12 @@ async fn a_light_job_is_retried_once_and_only_for_a_caller_who_is_there() {
     world.tick().await;
     let second = world.start("a").await;
     assert_eq!((&second.box_id, world.job("a").attempts), (&other, 2));
-    assert_eq!(
-        world.report(&first, verdict(PASS)).await,
-        Reported::Superseded
-    );
+    assert_eq!(world.report(&first, verdict(PASS)).await, Reported::Superseded);
     assert_eq!(world.job("orphan").stage, Stage::Queued);
     world.watch(300).await;
-    assert_eq!(
-        loss(&world, "orphan"),
-        "its box was lost, and its caller did not come back"
-    );
+    assert_eq!(loss(&world, "orphan"), "its box was lost, and its caller did not come back");
     lose(&world, &other).await;
-    assert_eq!(
-        loss(&world, "a"),
-        "box i-2 was lost: its instance has ended"
-    );
+    assert_eq!(loss(&world, "a"), "box i-2 was lost: its instance has ended");
 }
 
 #[tokio::test(start_paused = true)]
@@ -228,22 +198,13 @@ async fn heavy_and_detached_jobs_are_placed_again_only_if_they_had_not_begun() {
         let world = World::new();
         let host = world.add(Group::Heavy).await;
         world.claim("heavy", Heavy).await;
-        world
-            .ask(Claim {
-                detached: true,
-                ..claim("detached", Light)
-            })
-            .await
-            .unwrap();
+        world.ask(Claim { detached: true, ..claim("detached", Light) }).await.unwrap();
         for job in ["heavy", "detached"].into_iter().filter(|_| begun) {
             world.start(job).await;
         }
         lose(&world, &host).await;
         for job in ["heavy", "detached"] {
-            assert_eq!(
-                world.outcome(job).map(|outcome| outcome.name()),
-                begun.then_some("lost")
-            );
+            assert_eq!(world.outcome(job).map(|outcome| outcome.name()), begun.then_some("lost"));
         }
     }
 }

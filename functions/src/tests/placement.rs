@@ -15,13 +15,7 @@ async fn a_box_has_the_slots_of_its_group() {
     for (group, expected) in [(OnDemand, [big, small]), (Spot, [small, small])] {
         let host = world.add(group).await;
         let slots = world.from(&host, register(None)).await.unwrap().slots;
-        assert_eq!(
-            slots
-                .iter()
-                .map(|slot| (slot.kind, slot.memory))
-                .collect::<Vec<_>>(),
-            expected
-        );
+        assert_eq!(slots.iter().map(|slot| (slot.kind, slot.memory)).collect::<Vec<_>>(), expected);
     }
     world.run("a", Heavy).await;
     assert!(
@@ -40,15 +34,9 @@ async fn light_jobs_go_to_spot_and_pack() {
         world.add(Spot).await,
     ];
     let place = async |job: &str, kind| {
-        let claim = Claim {
-            project: job.parse().unwrap(),
-            ..claim(job, kind)
-        };
+        let claim = Claim { project: job.parse().unwrap(), ..claim(job, kind) };
         let held = lease(world.ask(claim).await.unwrap());
-        (
-            hosts.iter().position(|host| *host == held.box_id).unwrap(),
-            held,
-        )
+        (hosts.iter().position(|host| *host == held.box_id).unwrap(), held)
     };
     let ((first, to_finish), (second, _)) = (place("h1", Heavy).await, place("h2", Heavy).await);
     assert_eq!((first, second), (0, 1));
@@ -61,25 +49,14 @@ async fn light_jobs_go_to_spot_and_pack() {
 #[tokio::test(start_paused = true)]
 async fn placement_prefers_the_layer_and_then_the_project() {
     let world = World::new();
-    let [warm, listed, spot] = [
-        world.add(OnDemand).await,
-        world.add(OnDemand).await,
-        world.add(Spot).await,
-    ];
+    let [warm, listed, spot] =
+        [world.add(OnDemand).await, world.add(OnDemand).await, world.add(Spot).await];
     let held = world.run("first", Heavy).await;
     world
-        .report(
-            &held,
-            Ending::Verdict(Verdict {
-                layer: Some("made".into()),
-                ..PASS.into()
-            }),
-        )
+        .report(&held, Ending::Verdict(Verdict { layer: Some("made".into()), ..PASS.into() }))
         .await;
-    let beat = Heartbeat {
-        layers: vec!["other".into(), "listed".into()],
-        ..heartbeat(None, vec![])
-    };
+    let beat =
+        Heartbeat { layers: vec!["other".into(), "listed".into()], ..heartbeat(None, vec![]) };
     world.from(&listed, beat).await.unwrap();
     for (job, project, layer, expected) in [
         ("a", "shop", None, &warm),
@@ -107,10 +84,7 @@ async fn a_silent_or_sick_box_gets_no_job_until_it_is_heard_and_well() {
     world.run("in-time", Light).await;
     world.pass(1).await;
     world.claim("a", Heavy).await;
-    world
-        .from(&host, heartbeat(Some("no Docker".into()), vec![]))
-        .await
-        .unwrap();
+    world.from(&host, heartbeat(Some("no Docker".into()), vec![])).await.unwrap();
     world.pass(3).await;
     assert_eq!(world.job("a").stage, Stage::Queued);
     world.revive(&host);
@@ -124,31 +98,15 @@ async fn a_refusal_costs_the_job_nothing() {
     let [sick, well] = [world.add(OnDemand).await, world.add(OnDemand).await];
     let held = world.run("a", Heavy).await;
     world.events();
-    let refused = Ending::Refused {
-        reason: "the disk is full".into(),
-        unhealthy: true,
-    };
+    let refused = Ending::Refused { reason: "the disk is full".into(), unhealthy: true };
     for _ in 0..2 {
-        assert_eq!(
-            world.report(&held, refused.clone()).await,
-            Reported::Accepted
-        );
+        assert_eq!(world.report(&held, refused.clone()).await, Reported::Accepted);
     }
     assert_eq!(world.events(), ["Job Queued", "Scaler Wake"]);
-    assert_eq!(
-        (world.start("a").await.box_id, world.job("a").attempts),
-        (well, 1)
-    );
-    assert!(matches!(
-        world.claim("b", Heavy).await.state,
-        JobState::Queued { .. }
-    ));
+    assert_eq!((world.start("a").await.box_id, world.job("a").attempts), (well, 1));
+    assert!(matches!(world.claim("b", Heavy).await.state, JobState::Queued { .. }));
     world.pass(2).await;
-    assert_eq!(
-        world.start("b").await.box_id,
-        sick,
-        "a later heartbeat says that it is well"
-    );
+    assert_eq!(world.start("b").await.box_id, sick, "a later heartbeat says that it is well");
 }
 
 #[tokio::test(start_paused = true)]
@@ -158,15 +116,7 @@ async fn a_job_that_is_always_refused_ends() {
     world.claim("a", Heavy).await;
     for _ in 0..10 {
         let held = lease(world.poll("a").await);
-        world
-            .report(
-                &held,
-                Ending::Refused {
-                    reason: "no".into(),
-                    unhealthy: false,
-                },
-            )
-            .await;
+        world.report(&held, Ending::Refused { reason: "no".into(), unhealthy: false }).await;
     }
     assert!(
         matches!(world.outcome("a"), Some(Outcome::Lost { problem }) if problem.message == "box i-1 refused the job: no")

@@ -13,12 +13,9 @@ use crate::model::Stage;
 /// The position, the milliseconds to the next poll, and the reason.
 fn place(view: JobView) -> (u32, u128, String) {
     match view.state {
-        JobState::Queued {
-            position,
-            reason,
-            poll_after,
-            ..
-        } => (position, poll_after.as_millis(), reason),
+        JobState::Queued { position, reason, poll_after, .. } => {
+            (position, poll_after.as_millis(), reason)
+        }
         other => panic!("job {} does not wait: {other:?}", view.job),
     }
 }
@@ -27,17 +24,7 @@ fn place(view: JobView) -> (u32, u128, String) {
 async fn next(world: &World, held: &Lease) -> Lease {
     world.finish(held).await;
     let offered = |job: &&crate::model::Job| matches!(job.stage, Stage::Offered { .. });
-    let job = world
-        .wire
-        .state()
-        .ledger
-        .jobs
-        .values()
-        .find(offered)
-        .unwrap()
-        .claim
-        .job
-        .clone();
+    let job = world.wire.state().ledger.jobs.values().find(offered).unwrap().claim.job.clone();
     world.start(job.as_str()).await
 }
 
@@ -69,13 +56,8 @@ async fn the_worktree_with_the_fewest_running_goes_first() {
     for job in ["a-3", "b-2", "b-3", "d-1"] {
         world.claim(job, Light).await;
     }
-    let queue: Vec<_> = world
-        .status()
-        .await
-        .queue
-        .into_iter()
-        .map(|job| job.job.to_string())
-        .collect();
+    let queue: Vec<_> =
+        world.status().await.queue.into_iter().map(|job| job.job.to_string()).collect();
     assert_eq!(queue, ["d-1", "b-2", "a-3", "b-3"]);
     assert_eq!(next(&world, &held).await.hold.job.as_str(), "d-1");
 }
@@ -86,14 +68,8 @@ async fn a_newcomer_does_not_take_a_slot_that_is_being_handed_over() {
     world.add(Group::Heavy).await;
     let held = world.run("a", Heavy).await;
     world.claim("waiter", Heavy).await;
-    let ((), newcomer) = world
-        .wire
-        .race(
-            "waiter",
-            world.finish(&held),
-            world.claim("newcomer", Heavy),
-        )
-        .await;
+    let ((), newcomer) =
+        world.wire.race("waiter", world.finish(&held), world.claim("newcomer", Heavy)).await;
     assert_eq!(place(newcomer).0, 1);
     assert!(world.job("waiter").lease().is_some());
 }
@@ -103,15 +79,10 @@ async fn joining_the_queue_during_a_release_loses_no_wake_up() {
     let world = World::new();
     world.add(Group::Heavy).await;
     let held = world.run("a", Heavy).await;
-    let (claimed, ()) = world
-        .wire
-        .race("waiter", world.claim("b", Heavy), world.finish(&held))
-        .await;
+    let (claimed, ()) =
+        world.wire.race("waiter", world.claim("b", Heavy), world.finish(&held)).await;
     let held = lease(claimed);
-    world
-        .wire
-        .race("job", world.finish(&held), world.claim("c", Heavy))
-        .await;
+    world.wire.race("job", world.finish(&held), world.claim("c", Heavy)).await;
     assert!(world.job("c").lease().is_some());
 }
 
@@ -124,26 +95,16 @@ async fn only_those_who_may_be_next_poll_fast() {
     );
     world.add(Group::Light).await;
     world.run("b-1", Light).await;
-    assert_eq!(
-        place(world.claim("a-2", Light).await),
-        (1, 250, "2 of 2 light slots busy".into())
-    );
-    for (job, expected) in [
-        ("b-2", (2, 250)),
-        ("a-3", (3, 750)),
-        ("c-1", (1, 250)),
-        ("d-1", (2, 500)),
-    ] {
+    assert_eq!(place(world.claim("a-2", Light).await), (1, 250, "2 of 2 light slots busy".into()));
+    for (job, expected) in
+        [("b-2", (2, 250)), ("a-3", (3, 750)), ("c-1", (1, 250)), ("d-1", (2, 500))]
+    {
         let (position, millis, _) = place(world.claim(job, Light).await);
         assert_eq!((position, millis), expected, "{job}");
     }
     let calls = world.wire.state().calls;
     assert_eq!(place(world.poll("a-3").await).0, 3);
-    assert_eq!(
-        world.wire.state().calls - calls,
-        2,
-        "a poll reads its own two records and no more"
-    );
+    assert_eq!(world.wire.state().calls - calls, 2, "a poll reads its own two records and no more");
     world.pass(3).await;
     assert_eq!(place(world.poll("a-3").await).0, 5);
     world.cancel("d-1").await;
@@ -188,10 +149,7 @@ async fn a_waiter_that_wakes_as_it_is_dropped_keeps_its_place() {
     world.claim("asleep", Heavy).await;
     world.silence("asleep");
     world.pass(300).await;
-    let (_, woken) = world
-        .wire
-        .race("job", world.tick(), world.poll("asleep"))
-        .await;
+    let (_, woken) = world.wire.race("job", world.tick(), world.poll("asleep")).await;
     assert_eq!((place(woken).0, world.outcome("asleep")), (1, None));
 }
 
@@ -200,10 +158,7 @@ async fn a_job_goes_away_only_when_no_box_comes_up() {
     let world = World::new();
     let (control, id) = (&world.control, "a".parse().unwrap());
     let send = async |caller| {
-        control
-            .send_away(&id, &caller, control.now() + Duration::from_mins(5))
-            .await
-            .unwrap()
+        control.send_away(&id, &caller, control.now() + Duration::from_mins(5)).await.unwrap()
     };
     world.claim("a", Heavy).await;
     world.tick().await;
@@ -219,22 +174,13 @@ async fn a_job_goes_away_only_when_no_box_comes_up() {
         matches!(world.poll("a").await.state, JobState::Queued { stranded: true, reason, .. } if reason.ends_with("none comes up"))
     );
     assert_eq!(
-        [
-            send(Caller("bob".into())).await,
-            send(ada()).await,
-            send(ada()).await
-        ],
+        [send(Caller("bob".into())).await, send(ada()).await, send(ada()).await],
         [None, Some(vec![]), None]
     );
 
     let url = Some("https://github.example/run/1".to_owned());
     assert!(control.keep_away(&id, url.clone(), epoch()).await.unwrap());
-    assert!(
-        control
-            .keep_away(&id, None, control.now() + Duration::from_mins(10))
-            .await
-            .unwrap()
-    );
+    assert!(control.keep_away(&id, None, control.now() + Duration::from_mins(10)).await.unwrap());
     world.tick_after(599).await;
     assert_eq!(world.poll("a").await.state, JobState::Away { url });
     world.tick_after(1).await;
@@ -248,26 +194,11 @@ async fn a_job_that_is_away_ends_by_its_report_or_a_cancel() {
     world.cloud.state().heavy.max = 0;
     world.tick().await;
     for job in ["reported", "cancelled"] {
-        assert!(
-            place(world.claim(job, Heavy).await)
-                .2
-                .ends_with("the group's maximum is 0")
-        );
+        assert!(place(world.claim(job, Heavy).await).2.ends_with("the group's maximum is 0"));
         let deadline = epoch() + Duration::from_mins(5);
-        world
-            .control
-            .send_away(&job.parse().unwrap(), &ada(), deadline)
-            .await
-            .unwrap()
-            .unwrap();
+        world.control.send_away(&job.parse().unwrap(), &ada(), deadline).await.unwrap().unwrap();
     }
-    assert!(
-        world
-            .control
-            .end_away(&"reported".parse().unwrap(), PASS)
-            .await
-            .unwrap()
-    );
+    assert!(world.control.end_away(&"reported".parse().unwrap(), PASS).await.unwrap());
     world.cancel("cancelled").await;
     world.tick_after(600).await;
     assert_eq!(

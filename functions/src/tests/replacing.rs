@@ -12,12 +12,7 @@ fn new_image(world: &World) {
 
 /// The images of the boxes that take jobs.
 async fn serving(world: &World) -> Vec<String> {
-    let boxes = world
-        .status()
-        .await
-        .boxes
-        .into_iter()
-        .filter(|host| host.draining.is_none());
+    let boxes = world.status().await.boxes.into_iter().filter(|host| host.draining.is_none());
     boxes.filter_map(|host| host.ami).collect()
 }
 
@@ -35,17 +30,9 @@ async fn a_sick_box_finishes_its_job_and_is_replaced() {
     );
     world.finish(&held).await;
     world.tick().await;
-    assert_eq!(
-        (world.terminated(), world.boot().await.len()),
-        (vec![host], 1)
-    );
-    let actions: Vec<_> = world
-        .status()
-        .await
-        .decisions
-        .into_iter()
-        .map(|decision| decision.action)
-        .collect();
+    assert_eq!((world.terminated(), world.boot().await.len()), (vec![host], 1));
+    let actions: Vec<_> =
+        world.status().await.decisions.into_iter().map(|decision| decision.action).collect();
     assert_eq!(actions, ["replace i-1", "drain i-1"]);
 }
 
@@ -54,18 +41,11 @@ async fn sick_boxes_are_replaced_a_few_at_a_time() {
     let world = World::new();
     world.cloud.state().heavy.min = 5;
     world.cloud.state().launch();
-    world
-        .boot()
-        .await
-        .iter()
-        .for_each(|host| world.sicken(host));
+    world.boot().await.iter().for_each(|host| world.sicken(host));
     for terminated in [2, 4, 5] {
         world.tick_after(60).await;
         world.tick_after(60).await;
-        assert_eq!(
-            (world.terminated().len(), world.counts()),
-            (terminated, (5, 0))
-        );
+        assert_eq!((world.terminated().len(), world.counts()), (terminated, (5, 0)));
         world.boot().await;
     }
 }
@@ -76,10 +56,7 @@ async fn a_box_that_never_registers_is_replaced_while_a_job_waits_for_it() {
     world.claim("a", Heavy).await;
     for (seconds, terminated) in [(0, 0), (60, 0), (599, 0), (1, 1), (60, 1)] {
         world.tick_after(seconds).await;
-        assert_eq!(
-            (world.terminated().len(), world.counts()),
-            (terminated, (1, 0))
-        );
+        assert_eq!((world.terminated().len(), world.counts()), (terminated, (1, 0)));
     }
     world.cancel("a").await;
     world.tick_after(600).await;
@@ -108,14 +85,9 @@ async fn a_late_registration_and_the_boot_deadline_exclude_each_other() {
     world.pass(600).await;
     world.cloud.state().throttle_next = true;
     let late = "i-2".parse().unwrap();
-    let (registered, _) = world
-        .wire
-        .race("box", world.from(&late, register(None)), world.tick())
-        .await;
-    assert_eq!(
-        refusal(registered),
-        "box i-2 is being terminated: it has not registered in 10m"
-    );
+    let (registered, _) =
+        world.wire.race("box", world.from(&late, register(None)), world.tick()).await;
+    assert_eq!(refusal(registered), "box i-2 is being terminated: it has not registered in 10m");
     world.tick().await;
     assert_eq!(world.terminated(), [late]);
 }
@@ -135,10 +107,7 @@ async fn a_new_image_rolls_out_a_few_at_a_time_without_a_gap() {
         }
         assert!(world.boot().await.len() <= 2);
     }
-    assert_eq!(
-        (serving(&world).await, world.counts()),
-        (vec!["ami-2".to_owned(); 5], (6, 0))
-    );
+    assert_eq!((serving(&world).await, world.counts()), (vec!["ami-2".to_owned(); 5], (6, 0)));
     world.finish(&held).await;
     world.tick().await;
     assert_eq!((world.terminated().len(), world.counts()), (5, (5, 0)));
@@ -159,14 +128,7 @@ async fn an_image_that_cannot_boot_costs_no_capacity_and_can_be_taken_back() {
     assert!(world.terminated().len() >= 2, "it keeps trying");
     world.cloud.state().image = Some("ami-1".into());
     world.tick_after(600).await;
-    assert!(
-        world
-            .status()
-            .await
-            .decisions
-            .iter()
-            .any(|decision| decision.action == "keep i-1")
-    );
+    assert!(world.status().await.decisions.iter().any(|decision| decision.action == "keep i-1"));
     world.tick_after(600).await;
     world.tick_after(600).await;
     assert_eq!((serving(&world).await.len(), world.counts()), (1, (1, 0)));
@@ -225,10 +187,7 @@ async fn a_spot_notice_drains_the_box_and_lets_its_job_finish() {
             scaler::notice(&world.control, id, notice).await.unwrap();
         }
         assert_eq!(world.events(), ["Box Changed"]);
-        assert!(matches!(
-            world.claim("b", Light).await.state,
-            JobState::Queued { .. }
-        ));
+        assert!(matches!(world.claim("b", Light).await.state, JobState::Queued { .. }));
         world.tick().await;
         assert_eq!((world.counts(), world.terminated()), ((0, 2), vec![]));
         world.finish(&held).await;
@@ -244,9 +203,6 @@ async fn a_box_that_its_group_is_ending_gets_no_more_jobs() {
     let held = world.run("a", Light).await;
     world.cloud.state().end(&host);
     world.tick().await;
-    assert_eq!(
-        world.status().await.boxes[0].draining.as_deref(),
-        Some("its group is ending it")
-    );
+    assert_eq!(world.status().await.boxes[0].draining.as_deref(), Some("its group is ending it"));
     world.finish(&held).await;
 }

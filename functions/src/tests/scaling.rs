@@ -14,11 +14,7 @@ async fn queue(world: &World, kind: Kind, jobs: std::ops::Range<u32>) {
 }
 
 fn wakes(world: &World) -> usize {
-    world
-        .events()
-        .iter()
-        .filter(|event| **event == "Scaler Wake")
-        .count()
+    world.events().iter().filter(|event| **event == "Scaler Wake").count()
 }
 
 async fn last_decision(world: &World) -> String {
@@ -41,18 +37,10 @@ async fn an_empty_fleet_grows_at_once_and_counts_what_is_booting() {
     queue(&world, Light, 0..5).await;
     for (seconds, expected) in [(0, 1), (1, 0), (1, 1), (9, 0)] {
         world.pass(seconds).await;
-        assert_eq!(
-            wakes(&world),
-            expected,
-            "one for the first job, and one for all the rest"
-        );
+        assert_eq!(wakes(&world), expected, "one for the first job, and one for all the rest");
     }
     world.tick().await;
-    assert_eq!(
-        world.counts(),
-        (2, 2),
-        "the two heavy boxes bring two light slots"
-    );
+    assert_eq!(world.counts(), (2, 2), "the two heavy boxes bring two light slots");
     for seconds in [0, 60, 500] {
         world.tick_after(seconds).await;
         assert_eq!(world.counts(), (2, 2));
@@ -134,13 +122,7 @@ async fn light_jobs_get_on_demand_boxes_only_when_there_is_no_spot() {
     let world = World::new();
     world.cloud.state().no_spot = true;
     queue(&world, Light, 0..2).await;
-    for (seconds, counts) in [
-        (0, (0, 1)),
-        (60, (0, 1)),
-        (599, (0, 1)),
-        (1, (2, 1)),
-        (60, (2, 1)),
-    ] {
+    for (seconds, counts) in [(0, (0, 1)), (60, (0, 1)), (599, (0, 1)), (1, (2, 1)), (60, (2, 1))] {
         world.tick_after(seconds).await;
         assert_eq!(world.counts(), counts);
     }
@@ -152,10 +134,7 @@ async fn a_failed_or_unanswered_growth_is_made_once() {
     queue(&world, Heavy, 0..2).await;
     world.cloud.state().throttle_next = true;
     world.tick().await;
-    assert_eq!(
-        last_decision(&world).await,
-        "failed to grow heavy to 2: rate exceeded"
-    );
+    assert_eq!(last_decision(&world).await, "failed to grow heavy to 2: rate exceeded");
     world.cloud.state().lose_next_reply = true;
     world.tick().await;
     world.tick().await;
@@ -167,21 +146,11 @@ async fn ticks_that_overlap_take_turns_and_a_dead_one_blocks_for_a_minute() {
     let world = World::new();
     let tick = async || scaler::tick(&world.control).await.unwrap().is_some();
     queue(&world, Heavy, 0..1).await;
-    assert_eq!(
-        world.wire.race("decision", tick(), tick()).await,
-        (true, false)
-    );
-    assert_eq!(
-        world.wire.race("scaler", tick(), tick()).await,
-        (false, true)
-    );
+    assert_eq!(world.wire.race("decision", tick(), tick()).await, (true, false));
+    assert_eq!(world.wire.race("scaler", tick(), tick()).await, (false, true));
     assert_eq!(world.counts(), (1, 0));
 
-    let die = async || {
-        tokio::time::timeout(5 * wire::LATENCY, tick())
-            .await
-            .unwrap_err()
-    };
+    let die = async || tokio::time::timeout(5 * wire::LATENCY, tick()).await.unwrap_err();
     die().await;
     world.pass(59).await;
     assert!(!tick().await);
@@ -208,16 +177,9 @@ async fn idle_boxes_go_after_an_hour_down_to_the_minimum() {
     assert_eq!((world.counts(), &world.terminated()[0]), ((1, 1), &idle));
     world.finish(&held).await;
     world.tick_after(3599).await;
-    assert_eq!(
-        world.status().await.boxes.len(),
-        2,
-        "the terminated ones are forgotten"
-    );
+    assert_eq!(world.status().await.boxes.len(), 2, "the terminated ones are forgotten");
     world.tick_after(1).await;
-    assert_eq!(
-        last_decision(&world).await,
-        format!("terminate {busy}: it has had no job for 1h")
-    );
+    assert_eq!(last_decision(&world).await, format!("terminate {busy}: it has had no job for 1h"));
     world.tick_after(7200).await;
     assert_eq!((world.counts(), world.terminated().len()), ((0, 1), 3));
 }
@@ -227,10 +189,7 @@ async fn a_job_that_lands_after_the_idle_check_keeps_its_box() {
     let world = World::new();
     world.add(Group::Heavy).await;
     world.pass(3600).await;
-    let (_, held) = world
-        .wire
-        .race("box", world.tick(), world.run("a", Heavy))
-        .await;
+    let (_, held) = world.wire.race("box", world.tick(), world.run("a", Heavy)).await;
     assert_eq!(world.terminated(), []);
     world.finish(&held).await;
 }
@@ -240,10 +199,7 @@ async fn a_claim_that_chose_a_box_before_its_drain_does_not_land_there() {
     let world = World::new();
     let host = world.add(Group::Heavy).await;
     world.pass(3600).await;
-    let (claimed, _) = world
-        .wire
-        .race("box", world.claim("a", Heavy), world.tick())
-        .await;
+    let (claimed, _) = world.wire.race("box", world.claim("a", Heavy), world.tick()).await;
     assert!(matches!(claimed.state, JobState::Queued { .. }));
     assert_eq!(world.terminated(), [host]);
 }
@@ -258,13 +214,8 @@ async fn a_throttled_termination_is_tried_again_and_an_unanswered_one_is_not() {
     world.run("keeps", Heavy).await;
     world.cloud.state().throttle_next = true;
     world.tick_after(1800).await;
-    let draining = world
-        .status()
-        .await
-        .boxes
-        .into_iter()
-        .find(|other| other.box_id != host)
-        .unwrap();
+    let draining =
+        world.status().await.boxes.into_iter().find(|other| other.box_id != host).unwrap();
     assert_eq!(
         (world.counts(), draining.draining.as_deref()),
         ((2, 0), Some("it has had no job for 1h"))
@@ -275,10 +226,7 @@ async fn a_throttled_termination_is_tried_again_and_an_unanswered_one_is_not() {
     world.cloud.state().lose_next_reply = true;
     world.tick_after(60).await;
     world.tick_after(60).await;
-    assert_eq!(
-        (world.counts(), world.terminated()),
-        ((1, 0), vec![draining.box_id])
-    );
+    assert_eq!((world.counts(), world.terminated()), ((1, 0), vec![draining.box_id]));
 }
 
 #[tokio::test(start_paused = true)]
@@ -299,10 +247,7 @@ async fn an_idle_box_beyond_its_groups_count_goes_without_lowering_it() {
     world.cloud.state().light.desired = 1;
     world.cloud.state().light.min = 1;
     world.tick_after(3600).await;
-    assert_eq!(
-        (world.counts(), world.cloud.state().live().len()),
-        ((0, 1), 1)
-    );
+    assert_eq!((world.counts(), world.cloud.state().live().len()), ((0, 1), 1));
 }
 
 #[tokio::test(start_paused = true)]
@@ -327,10 +272,7 @@ async fn metrics_tell_an_empty_fleet_from_a_sick_one() {
     let line = world.tick().await.embedded("ci");
     let directive = &line["_aws"]["CloudWatchMetrics"][0];
     assert_eq!(
-        (
-            &directive["Namespace"],
-            &line[directive["Dimensions"][0][0].as_str().unwrap()]
-        ),
+        (&directive["Namespace"], &line[directive["Dimensions"][0][0].as_str().unwrap()]),
         (&"Testbed".into(), &"ci".into())
     );
     let names = directive["Metrics"]

@@ -22,15 +22,7 @@ fn note(key: &str, value: u32) -> Note {
 }
 
 async fn notes(world: &World) -> Vec<Note> {
-    world
-        .control
-        .table
-        .list()
-        .await
-        .unwrap()
-        .into_iter()
-        .map(Stored::into_inner)
-        .collect()
+    world.control.table.list().await.unwrap().into_iter().map(Stored::into_inner).collect()
 }
 
 #[tokio::test(start_paused = true)]
@@ -42,11 +34,7 @@ async fn a_write_that_was_decided_on_something_else_is_refused_whole() {
     let (create_c, remade) = Stored::create(note("c", 1));
     for writes in [
         vec![create_a, create_b, create_c],
-        vec![
-            changed.replace(&note("a", 2)),
-            deleted.delete(),
-            remade.delete(),
-        ],
+        vec![changed.replace(&note("a", 2)), deleted.delete(), remade.delete()],
         vec![Write::create(&note("c", 1))],
     ] {
         assert_eq!(table.commit(&writes).await.unwrap(), Commit::Applied);
@@ -59,15 +47,8 @@ async fn a_write_that_was_decided_on_something_else_is_refused_whole() {
         deleted.delete(),
         remade.replace(&note("c", 3)),
     ] {
-        for writes in [
-            vec![stale.clone()],
-            vec![Write::create(&note("d", 1)), stale],
-        ] {
-            assert_eq!(
-                table.commit(&writes).await.unwrap(),
-                Commit::Refused,
-                "{writes:?}"
-            );
+        for writes in [vec![stale.clone()], vec![Write::create(&note("d", 1)), stale]] {
+            assert_eq!(table.commit(&writes).await.unwrap(), Commit::Refused, "{writes:?}");
             assert_eq!(notes(&world).await, [note("a", 2), note("c", 1)]);
         }
     }
@@ -79,10 +60,7 @@ async fn a_commit_outlasts_each_fault_and_knows_its_own_write() {
         for keys in [&["a"][..], &["a", "b"]] {
             let world = World::new();
             world.wire.state().next_write = Some(fault);
-            let writes: Vec<_> = keys
-                .iter()
-                .map(|key| Write::create(&note(key, 1)))
-                .collect();
+            let writes: Vec<_> = keys.iter().map(|key| Write::create(&note(key, 1))).collect();
             assert_eq!(
                 world.control.table.commit(&writes).await.unwrap(),
                 Commit::Applied,
@@ -100,16 +78,8 @@ async fn a_commit_outlasts_each_fault_and_knows_its_own_write() {
 async fn a_commit_gives_up_on_endless_conflicts() {
     let world = World::new();
     world.wire.state().faults = 1.0;
-    let error = world
-        .control
-        .table
-        .commit(&[Write::create(&note("a", 1))])
-        .await
-        .unwrap_err();
-    assert_eq!(
-        error.to_string(),
-        "cannot write to the table: 8 conflicts in a row"
-    );
+    let error = world.control.table.commit(&[Write::create(&note("a", 1))]).await.unwrap_err();
+    assert_eq!(error.to_string(), "cannot write to the table: 8 conflicts in a row");
 }
 
 #[tokio::test(start_paused = true)]
@@ -133,27 +103,13 @@ async fn the_engine_keeps_its_table_on_disk_and_sweeps_only_what_has_expired() {
         Write::overwrite(&Beat::new(id.parse().unwrap(), Default::default(), &[], at))
     };
     let writes = [
-        beat(
-            "old",
-            jiff::Timestamp::now() - jiff::SignedDuration::from_hours(8 * 24),
-        ),
+        beat("old", jiff::Timestamp::now() - jiff::SignedDuration::from_hours(8 * 24)),
         beat("new", jiff::Timestamp::now()),
     ];
-    assert!(
-        Engine::open(&path)
-            .unwrap()
-            .table()
-            .commit(&writes)
-            .await
-            .unwrap()
-            .applied()
-    );
+    assert!(Engine::open(&path).unwrap().table().commit(&writes).await.unwrap().applied());
     let engine = Engine::open(&path).unwrap();
     assert_eq!(engine.table().list::<Beat>().await.unwrap().len(), 2);
     engine.sweep().unwrap();
     let left = engine.table().list::<Beat>().await.unwrap();
-    assert_eq!(
-        left.iter().map(|beat| beat.id.as_str()).collect::<Vec<_>>(),
-        ["new"]
-    );
+    assert_eq!(left.iter().map(|beat| beat.id.as_str()).collect::<Vec<_>>(), ["new"]);
 }

@@ -54,18 +54,11 @@ impl Agenda {
         }
         let mut agenda = Self::default();
         for second in arrivals {
-            let kind = if random.f64() < heavy_share {
-                Kind::Heavy
-            } else {
-                Kind::Light
-            };
+            let kind = if random.f64() < heavy_share { Kind::Heavy } else { Kind::Light };
             let normal = (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
             agenda.add(
                 second,
-                Happening::Arrives {
-                    kind,
-                    runs_for: (360.0 * (0.5 * normal).exp()) as u64,
-                },
+                Happening::Arrives { kind, runs_for: (360.0 * (0.5 * normal).exp()) as u64 },
             );
         }
         (0..(DAY + 4 * 3600) / 60)
@@ -114,15 +107,11 @@ impl Day<'_> {
                 }
                 Happening::Boots(id, group) => {
                     let call = register(None);
-                    let agent = Agent {
-                        address: call.address,
-                        certificate: call.certificate,
-                        ami: None,
-                    };
-                    fleet.beats.insert(
-                        id.clone(),
-                        Beat::new(id.clone(), call.vitals, &[], fleet.now),
-                    );
+                    let agent =
+                        Agent { address: call.address, certificate: call.certificate, ami: None };
+                    fleet
+                        .beats
+                        .insert(id.clone(), Beat::new(id.clone(), call.vitals, &[], fleet.now));
                     fleet
                         .boxes
                         .push(Stored::create(BoxRecord::new(id, group, Some(agent), fleet.now)).1);
@@ -136,11 +125,7 @@ impl Day<'_> {
     }
 
     fn boxes(&self) -> u64 {
-        self.observed
-            .groups
-            .iter()
-            .map(|group| group.live.len() as u64)
-            .sum()
+        self.observed.groups.iter().map(|group| group.live.len() as u64).sum()
     }
 
     fn dispatch(&mut self, second: u64) {
@@ -150,15 +135,10 @@ impl Day<'_> {
                 && let waiter = fleet.line(kind)[0].waiter.clone()
                 && let Some(index) = fleet.place(&waiter)
             {
-                let queued = self
-                    .jobs
-                    .iter()
-                    .position(|(job, ..)| job.claim.job == waiter.job)
-                    .unwrap();
+                let queued =
+                    self.jobs.iter().position(|(job, ..)| job.claim.job == waiter.job).unwrap();
                 let (job, arrived, runs_for) = self.jobs.remove(queued);
-                let (job, host) = job
-                    .leased(&fleet.boxes[index], fleet.policy, fleet.now)
-                    .unwrap();
+                let (job, host) = job.leased(&fleet.boxes[index], fleet.policy, fleet.now).unwrap();
                 self.agenda.add(
                     second + runs_for,
                     Happening::Ends(host.id.clone(), job.lease().unwrap().hold.clone()),
@@ -176,9 +156,7 @@ impl Day<'_> {
         fleet.now += fleet.policy.busy_for;
         for kind in [Kind::Heavy, Kind::Light] {
             let newest = fleet.waiting(kind).map(|waiter| waiter.since).max();
-            let Some(earned) = fleet
-                .starved_since(kind)
-                .and_then(|since| newest.max(Some(since)))
+            let Some(earned) = fleet.starved_since(kind).and_then(|since| newest.max(Some(since)))
             else {
                 continue;
             };
@@ -210,14 +188,8 @@ impl Day<'_> {
                         self.agenda.add(second + BOOT, Happening::Boots(id, group));
                     }
                 }
-                Step::Retire {
-                    ref id,
-                    shrink: true,
-                } => {
-                    let view = groups
-                        .iter_mut()
-                        .find(|view| view.live.contains(id))
-                        .unwrap();
+                Step::Retire { ref id, shrink: true } => {
+                    let view = groups.iter_mut().find(|view| view.live.contains(id)).unwrap();
                     view.live.retain(|other| other != id);
                     view.desired -= 1;
                     fleet.boxes.retain(|host| host.id != *id);
@@ -228,10 +200,7 @@ impl Day<'_> {
         if self.rule == Rule::Backlog && !actions.is_empty() {
             self.watch.update(&self.observed);
             let again = plan(&self.observed, &self.watch).actions;
-            assert!(
-                again.is_empty(),
-                "planning again after {actions:?} gives {again:?}"
-            );
+            assert!(again.is_empty(), "planning again after {actions:?} gives {again:?}");
         }
     }
 }
@@ -256,22 +225,13 @@ fn simulate(rule: Rule, policy: Policy, heavy_share: f64, heavy_max: u32) -> (f6
             live: vec![],
             leaving: vec![],
         };
-        let fleet = Fleet {
-            policy,
-            now: epoch(),
-            boxes: vec![],
-            beats: BTreeMap::new(),
-            waiters: vec![],
-        };
+        let fleet =
+            Fleet { policy, now: epoch(), boxes: vec![], beats: BTreeMap::new(), waiters: vec![] };
         let groups = vec![group(Group::Heavy, heavy_max), group(Group::Light, 4)];
         let mut day = Day {
             rule,
             agenda: Agenda::of_day(seed, heavy_share),
-            observed: Observed {
-                fleet,
-                groups,
-                image: None,
-            },
+            observed: Observed { fleet, groups, image: None },
             watch: Watch::default(),
             jobs: Vec::new(),
             grown_at: None,
@@ -283,26 +243,16 @@ fn simulate(rule: Rule, policy: Policy, heavy_share: f64, heavy_max: u32) -> (f6
         box_seconds += day.box_seconds;
     }
     waits.sort_unstable();
-    (
-        waits[waits.len() * 95 / 100] as f64,
-        box_seconds as f64 / 3600.0 / DAYS as f64,
-    )
+    (waits[waits.len() * 95 / 100] as f64, box_seconds as f64 / 3600.0 / DAYS as f64)
 }
 
 /// For the defaults and for the eager setting: how many times shorter the wait is than under the
 /// rule, and how many times the box-hours that takes.
 fn compare(heavy_share: f64, heavy_max: u32) -> [(f64, f64); 2] {
-    let eager = Policy {
-        busy_for: Duration::ZERO,
-        idle_for: Duration::from_mins(20),
-        ..Policy::default()
-    };
-    let (wait, hours) = simulate(
-        Rule::OneEveryTwoMinutes,
-        Policy::default(),
-        heavy_share,
-        heavy_max,
-    );
+    let eager =
+        Policy { busy_for: Duration::ZERO, idle_for: Duration::from_mins(20), ..Policy::default() };
+    let (wait, hours) =
+        simulate(Rule::OneEveryTwoMinutes, Policy::default(), heavy_share, heavy_max);
     println!(
         "heavy share {heavy_share}, maximum {heavy_max}\n  the rule: {wait} s, {hours:.1} box-hours"
     );

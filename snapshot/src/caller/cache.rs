@@ -27,10 +27,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    #[allow(
-        clippy::unnecessary_cast,
-        reason = "the fields' types differ between systems"
-    )]
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
     pub fn of(stat: &Stat) -> Self {
         Self {
             inode: stat.st_ino as u64,
@@ -81,15 +78,8 @@ pub struct Cache {
 impl Cache {
     /// Looks at `*next` first, since paths are asked for nearly in order.
     pub fn find(&self, path: &RelPath, next: &mut usize) -> Option<&Scanned> {
-        if self
-            .files
-            .get(*next)
-            .is_none_or(|file| file.entry.path != *path)
-        {
-            *next = self
-                .files
-                .binary_search_by(|file| file.entry.path.cmp(path))
-                .ok()?;
+        if self.files.get(*next).is_none_or(|file| file.entry.path != *path) {
+            *next = self.files.binary_search_by(|file| file.entry.path.cmp(path)).ok()?;
         }
         *next += 1;
         self.files.get(*next - 1)
@@ -103,12 +93,7 @@ mod tests {
     #[test]
     fn a_stamp_as_new_as_the_scan_is_not_trusted() {
         let settled = |nanos, millis_later| {
-            let stamp = Stamp {
-                inode: 1,
-                size: 1,
-                mtime: (0, 0),
-                ctime: (1000, nanos),
-            };
+            let stamp = Stamp { inode: 1, size: 1, mtime: (0, 0), ctime: (1000, nanos) };
             stamp.is_settled(UNIX_EPOCH + Duration::from_millis(millis_later))
         };
         assert!(!settled(1, 999_000), "from the future");

@@ -38,10 +38,7 @@ enum Reading {
 impl Examiner<'_> {
     /// Paths with nothing to send are left out: deleted, hidden by a sparse checkout, or behind a link.
     pub fn examine(&self, listed: &[Listed]) -> Result<Vec<Scanned>> {
-        Tally::default().add(Tally {
-            files: listed.len() as u64,
-            bytes: 0,
-        })?;
+        Tally::default().add(Tally { files: listed.len() as u64, bytes: 0 })?;
         let tasks = listed.par_chunks(FILES_PER_TASK).map(|listed| {
             let mut cursor = Cursor::new(self.root)?;
             let (mut next, mut scanned) = (0, Vec::with_capacity(listed.len()));
@@ -84,10 +81,7 @@ impl Examiner<'_> {
             {
                 freeze = needs_freezing(&cached.blob);
                 if !freeze || self.state.held.contains(&cached.entry.hash) {
-                    return Ok(Some(Scanned {
-                        frozen: freeze,
-                        ..cached.clone()
-                    }));
+                    return Ok(Some(Scanned { frozen: freeze, ..cached.clone() }));
                 }
             }
             Tally::default().add(Tally::file(stamp.size))?;
@@ -100,11 +94,8 @@ impl Examiner<'_> {
             }
         }
         let hint = "stop what writes to it, or add it to .gitignore";
-        Err(Problem::new(
-            format!("it changed each of the {READS} times that it was read"),
-            hint,
-        )
-        .into())
+        Err(Problem::new(format!("it changed each of the {READS} times that it was read"), hint)
+            .into())
     }
 
     fn read(&self, cursor: &mut Cursor, path: &RelPath, freeze: bool) -> Result<Reading> {
@@ -112,9 +103,7 @@ impl Examiner<'_> {
             return Ok(Reading::Changed);
         };
         let stamp = Stamp::of(&before);
-        let mut copy = freeze
-            .then(|| NamedTempFile::new_in(&self.state.frozen.0))
-            .transpose()?;
+        let mut copy = freeze.then(|| NamedTempFile::new_in(&self.state.frozen.0)).transpose()?;
         let mut blob = self.format.hasher();
         blob.update(format!("blob {}\0", stamp.size).as_bytes());
         let hash = pump(opened.reader(), stamp.size, |piece| -> io::Result<()> {
@@ -125,9 +114,7 @@ impl Examiner<'_> {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(Reading::Changed),
             hash => hash?,
         };
-        let steady = cursor
-            .stat(path)?
-            .is_some_and(|after| Stamp::of(&after) == stamp);
+        let steady = cursor.stat(path)?.is_some_and(|after| Stamp::of(&after) == stamp);
         let Some(mode) = mode_of(&before).filter(|_| steady) else {
             return Ok(Reading::Changed);
         };
@@ -135,12 +122,7 @@ impl Examiner<'_> {
             copy.persist(self.state.frozen.path(&hash))?;
         }
         Ok(Reading::Steady(Scanned {
-            entry: Entry {
-                path: path.clone(),
-                mode,
-                size: stamp.size,
-                hash,
-            },
+            entry: Entry { path: path.clone(), mode, size: stamp.size, hash },
             stamp: stamp.is_settled(self.started).then_some(stamp),
             blob: Oid::from_raw(&blob.finish()),
             frozen: freeze,

@@ -56,15 +56,11 @@ struct Named {
 impl Refs {
     pub fn read(worktree: &Worktree, depth: Depth) -> Result<Self> {
         let git = || Git::at(worktree.root());
-        let head = git()
-            .args(["rev-parse", "HEAD", "--symbolic-full-name", "HEAD", "--"])
-            .spawn()?;
+        let head =
+            git().args(["rev-parse", "HEAD", "--symbolic-full-name", "HEAD", "--"]).spawn()?;
         let mut bases = named(git(), &BASES)?;
         bases.sort_by_key(|base| {
-            BASES
-                .iter()
-                .take_while(|name| name.as_bytes() != base.name.as_bytes())
-                .count()
+            BASES.iter().take_while(|name| name.as_bytes() != base.name.as_bytes()).count()
         });
         let (commit, branch) = match head.output() {
             Ok(answer) => match &fields(&answer, b'\n').collect::<Vec<_>>()[..] {
@@ -77,10 +73,9 @@ impl Refs {
             }
         };
         let tags = match (depth, &commit) {
-            (Depth::Full, Some(_)) => named(
-                git(),
-                &["--merged=HEAD", "--sort=-creatordate", TAGS, "refs/tags"],
-            )?,
+            (Depth::Full, Some(_)) => {
+                named(git(), &["--merged=HEAD", "--sort=-creatordate", TAGS, "refs/tags"])?
+            }
             _ => Vec::new(),
         };
         let shallow = std::fs::read(worktree.repository.join("shallow")).unwrap_or_default();
@@ -88,10 +83,7 @@ impl Refs {
             format: worktree.format,
             depth,
             commit,
-            branch: branch
-                .starts_with(b"refs/")
-                .then(|| branch.try_into())
-                .transpose()?,
+            branch: branch.starts_with(b"refs/").then(|| branch.try_into()).transpose()?,
             bases,
             tags,
             shallow: Oid::parse_lines(&shallow.into())?,
@@ -117,12 +109,8 @@ impl Refs {
             commits: Commits::default(),
             refs: Vec::new(),
         };
-        let mut add = |name: &RelPath, target| {
-            history.refs.push(Ref {
-                name: name.clone(),
-                target,
-            })
-        };
+        let mut add =
+            |name: &RelPath, target| history.refs.push(Ref { name: name.clone(), target });
         let detached = self.commit.clone().map(Target::Object);
         if let Some(head) = self.branch.clone().map(Target::Ref).or(detached) {
             add(&RelPath::new("HEAD")?, head);
@@ -131,28 +119,21 @@ impl Refs {
             return Ok((history, None));
         };
 
-        let walker = Walker {
-            root,
-            shallow: &self.shallow,
-        };
+        let walker = Walker { root, shallow: &self.shallow };
         let bases = self.reached_bases(&walker, head)?;
         let mut direct = HashSet::new();
         let own = self.branch.iter().map(|branch| (branch, head));
-        let others = bases
-            .iter()
-            .map(|(base, at)| (base.alias_of.as_ref().unwrap_or(&base.name), at));
-        for (name, oid) in own
-            .chain(others)
-            .chain(self.tags.iter().map(|tag| (&tag.name, &tag.oid)))
+        let others =
+            bases.iter().map(|(base, at)| (base.alias_of.as_ref().unwrap_or(&base.name), at));
+        for (name, oid) in
+            own.chain(others).chain(self.tags.iter().map(|tag| (&tag.name, &tag.oid)))
         {
             if direct.insert(name) {
                 add(name, Target::Object(oid.clone()));
             }
         }
         for (base, _) in &bases {
-            base.alias_of
-                .iter()
-                .for_each(|target| add(&base.name, Target::Ref(target.clone())));
+            base.alias_of.iter().for_each(|target| add(&base.name, Target::Ref(target.clone())));
         }
 
         let forks: BTreeSet<_> = bases.into_iter().map(|(_, at)| at).collect();
@@ -194,10 +175,7 @@ impl Refs {
 
 fn named(git: Git, arguments: &[&str]) -> Result<Vec<Named>> {
     let format = "--format=%(objectname) %(refname) %(symref)";
-    let listing = git
-        .args(["for-each-ref", format])
-        .args(arguments)
-        .output()?;
+    let listing = git.args(["for-each-ref", format]).args(arguments).output()?;
     let parse = |line| {
         let mut words = fields(&line, b' ');
         Ok(Named {
@@ -232,25 +210,20 @@ impl Walker<'_> {
 
     fn ahead(&self, head: &Oid, base: &Oid) -> Result<usize> {
         let most = format!("--max-count={}", STALE_BASE + 1);
-        let commits = self
-            .git(&["rev-list", &most, &format!("{base}..{head}"), "--"])
-            .output()?;
+        let commits = self.git(&["rev-list", &most, &format!("{base}..{head}"), "--"]).output()?;
         Ok(fields(&commits, b'\n').count())
     }
 
     /// `None` if the commits share no history, as far as the caller has it.
     fn merge_base<'a>(&self, commits: impl IntoIterator<Item = &'a Oid>) -> Option<Oid> {
-        let git = self
-            .git(&["merge-base", "--octopus"])
-            .args(commits.into_iter().map(Oid::as_str));
+        let git = self.git(&["merge-base", "--octopus"]).args(commits.into_iter().map(Oid::as_str));
         Oid::parse_lines(&git.output().ok()?).ok()?.pop()
     }
 
     /// The commits in `base` that are parents of those that `head` adds to it.
     fn boundary(&self, head: &Oid, base: &Oid) -> Result<Vec<Oid>> {
-        let listing = self
-            .git(&["rev-list", "--boundary", &format!("{base}..{head}"), "--"])
-            .output()?;
+        let listing =
+            self.git(&["rev-list", "--boundary", &format!("{base}..{head}"), "--"]).output()?;
         let marked = fields(&listing, b'\n').filter(|line| line.starts_with(b"-"));
         marked.map(|line| line.slice(1..).try_into()).collect()
     }
@@ -279,12 +252,7 @@ impl Walker<'_> {
         }
         let mut file = NamedTempFile::new()?;
         let git = self.cut_at(&commits.shallow, &mut file)?;
-        let git = git.args([
-            "rev-list",
-            "--ignore-missing",
-            "--missing=allow-any",
-            "--stdin",
-        ]);
+        let git = git.args(["rev-list", "--ignore-missing", "--missing=allow-any", "--stdin"]);
         let listing = git.feed(Oid::lines("", &commits.tips))?.output()?;
         Ok(Oid::parse_lines(&listing)?.into_iter().collect())
     }
@@ -298,10 +266,7 @@ impl Walker<'_> {
         scratch: &mut NamedTempFile,
     ) -> Result<Option<Running>> {
         let held = self.list(had)?;
-        let lacking: Vec<_> = wanted
-            .difference(&held)
-            .chain(tags.iter().copied())
-            .collect();
+        let lacking: Vec<_> = wanted.difference(&held).chain(tags.iter().copied()).collect();
         if lacking.is_empty() {
             return Ok(None);
         }
@@ -311,21 +276,9 @@ impl Walker<'_> {
         let tips = had.tips.iter().filter(|tip| held.contains(tip));
         let input = Oid::lines("", lacking) + &Oid::lines("^", tips);
         // Deltas against what the box holds are worth a search. Others are reused or done without.
-        let deltas: &[&str] = if held.is_empty() {
-            &["--window=0"]
-        } else {
-            &["--thin", "--shallow"]
-        };
-        let git = git.args([
-            "pack-objects",
-            "--revs",
-            "--stdout",
-            "-q",
-            "--delta-base-offset",
-        ]);
-        git.args(["--compression=1", "--missing=allow-promisor"])
-            .args(deltas)
-            .feed(input)
-            .map(Some)
+        let deltas: &[&str] =
+            if held.is_empty() { &["--window=0"] } else { &["--thin", "--shallow"] };
+        let git = git.args(["pack-objects", "--revs", "--stdout", "-q", "--delta-base-offset"]);
+        git.args(["--compression=1", "--missing=allow-promisor"]).args(deltas).feed(input).map(Some)
     }
 }

@@ -39,30 +39,21 @@ impl<'a> Listing<'a> {
         let others = || Git::at(root).args(["ls-files", "-z", "--others"]);
         let mut searches = vec![others().args(["--exclude-standard"]).spawn()?];
         if !include.is_empty() {
-            let globs = include
-                .iter()
-                .map(|glob| format!(":(glob){}", glob.trim_start_matches('/')));
+            let globs =
+                include.iter().map(|glob| format!(":(glob){}", glob.trim_start_matches('/')));
             searches.push(others().args(["--"]).args(globs).spawn()?);
         }
-        Ok(Self {
-            worktree,
-            root: root.to_owned(),
-            searches,
-        })
+        Ok(Self { worktree, root: root.to_owned(), searches })
     }
 
     /// In the order of a tree, which is not quite git's.
     pub fn tracked(&self) -> Result<Vec<Listed>> {
-        let index = Git::at(&self.root)
-            .args(["ls-files", "-z", "--stage"])
-            .output()?;
+        let index = Git::at(&self.root).args(["ls-files", "-z", "--stage"]).output()?;
         let mut listed = Vec::new();
         // A line is: mode, space, object id, space, stage, tab, path.
         for line in fields(&index, 0) {
-            let tab = line
-                .iter()
-                .position(|&byte| byte == b'\t')
-                .context("git gave a bad listing")?;
+            let tab =
+                line.iter().position(|&byte| byte == b'\t').context("git gave a bad listing")?;
             let path = checked(line.slice(tab + 1..))?;
             let origin = if line.starts_with(b"160000") {
                 listed.extend(self.nested(path.as_bytes())?);
@@ -82,10 +73,7 @@ impl<'a> Listing<'a> {
             for path in fields(&search.output()?, 0) {
                 match path.strip_suffix(b"/") {
                     Some(repository) => listed.extend(self.nested(repository)?),
-                    None => listed.push(Listed {
-                        path: checked(path)?,
-                        origin: Origin::Untracked,
-                    }),
+                    None => listed.push(Listed { path: checked(path)?, origin: Origin::Untracked }),
                 }
             }
         }
@@ -111,15 +99,8 @@ impl<'a> Listing<'a> {
         let listed = Self::all(self.worktree, &inner)
             .with_context(|| format!("listing {}", printable(folder)))?;
         let adopt = |Listed { path, origin }| {
-            let origin = if let Origin::Tracked(_) = origin {
-                Origin::Nested
-            } else {
-                origin
-            };
-            Ok(Listed {
-                path: checked(join(folder, path.as_bytes()))?,
-                origin,
-            })
+            let origin = if let Origin::Tracked(_) = origin { Origin::Nested } else { origin };
+            Ok(Listed { path: checked(join(folder, path.as_bytes()))?, origin })
         };
         listed.into_iter().map(adopt).collect()
     }

@@ -43,12 +43,7 @@ impl Worktree {
         let state = state.with_context(|| format!("opening {}", state_dir.display()))?;
         let refs = refs.expect("reading refs does not panic")?;
 
-        let examiner = Examiner {
-            root: self.root(),
-            format: self.format,
-            state: &state,
-            started,
-        };
+        let examiner = Examiner { root: self.root(), format: self.format, state: &state, started };
         let mut files = examiner.examine(&tracked?)?;
         let mut untracked = listing.untracked()?;
         // Where the state lies in the worktree, each scan would otherwise freeze the last one's copies.
@@ -60,27 +55,15 @@ impl Worktree {
 
         let root = Node::build(files.iter().map(|file| file.entry.clone()))?;
         let gifts = gifts(&state, &root, &files)?;
-        let cache = Cache {
-            nodes: root.nodes().iter().map(|node| node.id).collect(),
-            files,
-        };
+        let cache = Cache { nodes: root.nodes().iter().map(|node| node.id).collect(), files };
         if cache.files != state.cache.files {
             state.save(&cache).context("saving the stat cache")?;
         }
         // The run need not wait while the old cache is freed.
         rayon::spawn(move || drop(state.cache));
-        let contents = Contents {
-            worktree: self.root().to_owned(),
-            files: cache.files,
-            refs,
-            gifts,
-        };
-        Ok(Snapshot {
-            root,
-            contents,
-            frozen: state.frozen,
-            _lock: Some(state.lock),
-        })
+        let contents =
+            Contents { worktree: self.root().to_owned(), files: cache.files, refs, gifts };
+        Ok(Snapshot { root, contents, frozen: state.frozen, _lock: Some(state.lock) })
     }
 }
 
@@ -105,11 +88,7 @@ fn gifts(state: &State, root: &Node, files: &[Scanned]) -> Result<Vec<Bytes>> {
     }
     let old: HashSet<_> = last.nodes.iter().collect();
     let (mut gifts, mut bytes) = (Vec::new(), 0);
-    for node in root
-        .nodes()
-        .into_iter()
-        .filter(|node| !old.contains(&node.id))
-    {
+    for node in root.nodes().into_iter().filter(|node| !old.contains(&node.id)) {
         let encoded = node.body.encode();
         bytes += encoded.len();
         if bytes > GIFT_NODE_BYTES {
@@ -117,9 +96,7 @@ fn gifts(state: &State, root: &Node, files: &[Scanned]) -> Result<Vec<Bytes>> {
         }
         gifts.push(encoded.into());
     }
-    let fresh = files
-        .iter()
-        .filter(|file| file.frozen && !state.held.contains(&file.entry.hash));
+    let fresh = files.iter().filter(|file| file.frozen && !state.held.contains(&file.entry.hash));
     let fresh: Vec<_> = fresh.map(|file| &file.entry).collect();
     if !gifts.is_empty() && fresh.iter().map(|entry| entry.size).sum::<u64>() <= GIFT_CONTENT_BYTES
     {

@@ -43,16 +43,9 @@ struct Sender<'a, P, F> {
 impl Snapshot {
     /// Gives the box at the other end of `pipe` what it lacks. It verifies the tree after this returns.
     pub fn send(&self, pipe: impl Read + Write, progress: impl FnMut(Progress)) -> Result<Sent> {
-        let start = Progress {
-            sent: 0,
-            total: None,
-        };
-        let mut sender = Sender {
-            snapshot: self,
-            wire: Wire::new(pipe),
-            progress: start,
-            report: progress,
-        };
+        let start = Progress { sent: 0, total: None };
+        let mut sender =
+            Sender { snapshot: self, wire: Wire::new(pipe), progress: start, report: progress };
         sender.wire.send(&Offer {
             tree: self.id(),
             history: self.contents.refs.key()?,
@@ -62,24 +55,17 @@ impl Snapshot {
         sender.wire.flush()?;
         for turns in 1..=TURNS {
             let last = match sender.wire.receive()? {
-                Need::History(had) => sender
-                    .history(&had)
-                    .context("sending the history")
-                    .map(|()| false)?,
+                Need::History(had) => {
+                    sender.history(&had).context("sending the history").map(|()| false)?
+                }
                 Need::Objects { hashes, last: true } if hashes.is_empty() => {
-                    return Ok(Sent {
-                        bytes: sender.wire.sent(),
-                        turns,
-                    });
+                    return Ok(Sent { bytes: sender.wire.sent(), turns });
                 }
                 Need::Objects { hashes, last } => sender.objects(&hashes).map(|()| last)?,
             };
             sender.wire.flush()?;
             if last {
-                return Ok(Sent {
-                    bytes: sender.wire.sent(),
-                    turns: turns + 1,
-                });
+                return Ok(Sent { bytes: sender.wire.sent(), turns: turns + 1 });
             }
         }
         bail!("the box still asks for more after {TURNS} turns")
@@ -95,9 +81,7 @@ impl<P: Read + Write, F: FnMut(Progress)> Sender<'_, P, F> {
     fn history(&mut self, had: &Commits) -> Result<()> {
         let contents = &self.snapshot.contents;
         let mut scratch = tempfile::NamedTempFile::new()?;
-        let (history, pack) = contents
-            .refs
-            .export(&contents.worktree, had, &mut scratch)?;
+        let (history, pack) = contents.refs.export(&contents.worktree, had, &mut scratch)?;
         self.wire.send(&history)?;
         if let Some(mut pack) = pack {
             while let piece @ [_, ..] = pack.stdout.fill_buf()? {
@@ -116,17 +100,10 @@ impl<P: Read + Write, F: FnMut(Progress)> Sender<'_, P, F> {
         let mut files: HashMap<_, Option<&Scanned>> =
             hashes.iter().map(|hash| (hash, None)).collect();
         for file in &snapshot.contents.files {
-            files
-                .get_mut(&file.entry.hash)
-                .into_iter()
-                .for_each(|found| *found = Some(file));
+            files.get_mut(&file.entry.hash).into_iter().for_each(|found| *found = Some(file));
         }
-        let nodes: HashMap<_, _> = snapshot
-            .root
-            .nodes()
-            .into_iter()
-            .map(|node| (node.id, node))
-            .collect();
+        let nodes: HashMap<_, _> =
+            snapshot.root.nodes().into_iter().map(|node| (node.id, node)).collect();
         let asked = || hashes.iter().filter_map(|hash| files[hash]);
         self.progress.total =
             Some(self.progress.sent + asked().map(|file| file.entry.size).sum::<u64>());
@@ -134,9 +111,7 @@ impl<P: Read + Write, F: FnMut(Progress)> Sender<'_, P, F> {
         let in_git = asked().filter(|file| !file.frozen && file.entry.size > 0);
         let in_git: Vec<_> = in_git.map(|file| &file.blob).collect();
         let git = Git::at(&snapshot.contents.worktree);
-        let mut blobs = (!in_git.is_empty())
-            .then(|| Blobs::open(git, in_git))
-            .transpose()?;
+        let mut blobs = (!in_git.is_empty()).then(|| Blobs::open(git, in_git)).transpose()?;
         for hash in hashes {
             match (files[hash], nodes.get(hash)) {
                 (Some(file), _) => self

@@ -53,34 +53,21 @@ impl Snapshot {
 
     /// The commit that was checked out, if there was one.
     pub fn head(&self) -> Option<&str> {
-        self.contents
-            .refs
-            .commit
-            .as_ref()
-            .map(|commit| commit.as_str())
+        self.contents.refs.commit.as_ref().map(|commit| commit.as_str())
     }
 
     /// The files whose bytes are not HEAD's: what a box that has the history may still lack.
     pub fn uncommitted(&self) -> Result<Vec<&Entry>> {
         let git = Git::at(&self.contents.worktree).args(["ls-tree", "-r", "-z"]);
-        let listing = self
-            .head()
-            .map(|head| git.args([head]).output())
-            .transpose()?
-            .unwrap_or_default();
+        let listing =
+            self.head().map(|head| git.args([head]).output()).transpose()?.unwrap_or_default();
         // A line is a mode and " blob ", then the id, a tab and the path.
         let committed: HashSet<_> = fields(&listing, 0).map(|line| line.slice(12..)).collect();
         let differs = |file: &&Scanned| {
             let line = [file.blob.as_str().as_bytes(), file.entry.path.as_bytes()].join(&b'\t');
             file.entry.mode != Mode::Folder && !committed.contains(&line[..])
         };
-        Ok(self
-            .contents
-            .files
-            .iter()
-            .filter(differs)
-            .map(|file| &file.entry)
-            .collect())
+        Ok(self.contents.files.iter().filter(differs).map(|file| &file.entry).collect())
     }
 
     /// Writes into `folder` all that another process needs to [`load`](Self::load) this snapshot.
@@ -100,11 +87,6 @@ impl Snapshot {
         let contents: Contents = record::load(&folder.join("snapshot"))
             .with_context(|| format!("{} holds no snapshot that can be read", folder.display()))?;
         let root = Node::build(contents.files.iter().map(|file| file.entry.clone()))?;
-        Ok(Self {
-            root,
-            contents,
-            frozen: Frozen(folder.to_owned()),
-            _lock: None,
-        })
+        Ok(Self { root, contents, frozen: Frozen(folder.to_owned()), _lock: None })
     }
 }

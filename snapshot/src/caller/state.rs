@@ -40,10 +40,7 @@ impl State {
     pub fn open(folder: PathBuf) -> Result<Self> {
         let frozen = Frozen(folder.join("frozen"));
         let first = !frozen.0.exists();
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&frozen.0)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&frozen.0)?;
         let lock = File::open(&folder)?;
         let cache: Cache = load(&folder.join("cache")).unwrap_or_default();
         if lock.try_lock().is_ok() {
@@ -61,13 +58,7 @@ impl State {
         }
         let named = |path: PathBuf| Hash::from_hex(path.file_name()?.as_encoded_bytes()).ok();
         let held = children(&frozen.0).filter_map(named).collect();
-        Ok(Self {
-            folder,
-            frozen,
-            held,
-            cache,
-            lock,
-        })
+        Ok(Self { folder, frozen, held, cache, lock })
     }
 
     pub fn save(&self, cache: &Cache) -> Result<()> {
@@ -76,17 +67,11 @@ impl State {
 }
 
 fn children(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn is_abandoned(folder: &Path) -> bool {
-    let age = fs::metadata(folder)
-        .ok()
-        .and_then(|folder| folder.modified().ok()?.elapsed().ok());
+    let age = fs::metadata(folder).ok().and_then(|folder| folder.modified().ok()?.elapsed().ok());
     age.is_some_and(|age| age > ABANDONED)
         && File::open(folder).is_ok_and(|lock| lock.try_lock().is_ok())
 }

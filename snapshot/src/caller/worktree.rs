@@ -22,19 +22,11 @@ pub struct Worktree {
 
 impl Worktree {
     pub fn discover(cwd: &Path) -> Result<Self> {
-        let cwd = cwd
-            .canonicalize()
-            .with_context(|| format!("cannot enter {}", cwd.display()))?;
-        let origin = Git::at(&cwd)
-            .args(["config", "--get", "remote.origin.url"])
-            .spawn()?;
+        let cwd = cwd.canonicalize().with_context(|| format!("cannot enter {}", cwd.display()))?;
+        let origin = Git::at(&cwd).args(["config", "--get", "remote.origin.url"]).spawn()?;
         // The way up is asked for, not the root: a folder's name may hold a newline.
-        let question = [
-            "--is-inside-work-tree",
-            "--show-object-format",
-            "--show-cdup",
-            "--git-common-dir",
-        ];
+        let question =
+            ["--is-inside-work-tree", "--show-object-format", "--show-cdup", "--git-common-dir"];
         let outside = |why: String| {
             Problem::new(
                 format!("{} is not in a git worktree{why}", cwd.display()),
@@ -43,31 +35,22 @@ impl Worktree {
         };
         let answer = Git::at(&cwd).args(["rev-parse"]).args(question).output();
         let answer = answer.map_err(|error| outside(format!(" ({error})")))?;
-        let lines = answer
-            .strip_suffix(b"\n")
-            .unwrap_or(&answer)
-            .splitn(4, |&byte| byte == b'\n');
+        let lines = answer.strip_suffix(b"\n").unwrap_or(&answer).splitn(4, |&byte| byte == b'\n');
         let [b"true", format, up, repository] = lines.collect::<Vec<_>>()[..] else {
             return Err(outside(String::new()).into());
         };
         let root = cwd.join(as_path(up)).canonicalize()?;
         let repository = cwd.join(as_path(repository)).canonicalize()?;
 
-        let origin = origin
-            .output()
-            .ok()
-            .and_then(|url| project_of(str::from_utf8(&url).ok()?.trim()));
+        let origin =
+            origin.output().ok().and_then(|url| project_of(str::from_utf8(&url).ok()?.trim()));
         let machine = rustix::system::uname();
         let identity = [machine.nodename().to_bytes(), root.as_os_str().as_bytes()].join(&0);
         Ok(Self {
             subfolder: cwd.strip_prefix(&root)?.to_owned(),
             id: blake3::hash(&identity).to_hex()[..16].parse()?,
             project: origin.map_or_else(|| project_at(&repository), Ok)?,
-            format: if format == b"sha256" {
-                ObjectFormat::Sha256
-            } else {
-                ObjectFormat::Sha1
-            },
+            format: if format == b"sha256" { ObjectFormat::Sha256 } else { ObjectFormat::Sha1 },
             root,
             repository,
         })
@@ -112,27 +95,16 @@ impl Worktree {
 fn project_of(url: &str) -> Option<Project> {
     let (authority, path) = match url.split_once("://") {
         Some((_, rest)) => rest.split_once('/')?,
-        None => url
-            .split_once(':')
-            .filter(|(host, _)| !host.contains('/'))
-            .unwrap_or(("", url)),
+        None => url.split_once(':').filter(|(host, _)| !host.contains('/')).unwrap_or(("", url)),
     };
-    let host = authority
-        .rsplit('@')
-        .next()?
-        .split(':')
-        .next()?
-        .to_lowercase();
+    let host = authority.rsplit('@').next()?.split(':').next()?.to_lowercase();
     let path = path.split(['?', '#']).next()?.trim_matches('/');
     let path = path.trim_end_matches(".git").trim_end_matches('/');
     format!("{host}/{path}").parse().ok()
 }
 
 fn project_at(repository: &Path) -> Result<Project> {
-    let mut names = repository
-        .iter()
-        .rev()
-        .map(|name| printable(name.as_bytes()));
+    let mut names = repository.iter().rev().map(|name| printable(name.as_bytes()));
     let name = names.find(|name| name != ".git").unwrap_or_default();
     Ok(name[..name.floor_char_boundary(200)].parse()?)
 }
@@ -149,11 +121,7 @@ mod tests {
             "https://github.com/acme/shop/",
             "https://bot:s3cr@t@github.com/acme/shop.git?token=1",
         ] {
-            assert_eq!(
-                project_of(url).unwrap().as_str(),
-                "github.com/acme/shop",
-                "{url}"
-            );
+            assert_eq!(project_of(url).unwrap().as_str(), "github.com/acme/shop", "{url}");
         }
         for url in ["/srv/a:b/shop/.git", "file:///srv/a:b/shop.git"] {
             assert_eq!(project_of(url).unwrap().as_str(), "/srv/a:b/shop", "{url}");

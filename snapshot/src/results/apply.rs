@@ -108,28 +108,20 @@ impl Worktree {
             applied: Applied::default(),
         };
         let result = applier.apply(&mut Wire::new(archive));
-        applier
-            .delivered
-            .retain(|path, _| self.root().join(path).exists());
+        applier.delivered.retain(|path, _| self.root().join(path).exists());
         record::store(&ledger, &applier.delivered)?;
-        result
-            .context("applying the job's results")
-            .map(|()| applier.applied)
+        result.context("applying the job's results").map(|()| applier.applied)
     }
 }
 
 impl Applier<'_> {
     fn apply(&mut self, wire: &mut Wire<impl Read>) -> Result<()> {
         let format: u32 = wire.receive_within(RECORD_BYTES)?;
-        ensure!(
-            format == FORMAT,
-            "they are in format {format}, which this testbed cannot read"
-        );
+        ensure!(format == FORMAT, "they are in format {format}, which this testbed cannot read");
         let mut tally = Tally::default();
         while let Some(record) = wire.receive_within::<Option<Record>>(RECORD_BYTES)? {
             count(&mut tally, record.left.map_or(0, |(_, size)| size))?;
-            self.apply_one(wire, &record)
-                .with_context(|| printable(&record.path))?;
+            self.apply_one(wire, &record).with_context(|| printable(&record.path))?;
         }
         Ok(())
     }
@@ -154,10 +146,7 @@ impl Applier<'_> {
             pump(&mut *wire, size, |_| Ok(()))?;
             wire.receive_within::<Hash>(RECORD_BYTES)?;
         }
-        self.applied.refused.push(Refused {
-            path: printable(&record.path),
-            reason,
-        });
+        self.applied.refused.push(Refused { path: printable(&record.path), reason });
         Ok(())
     }
 
@@ -172,9 +161,7 @@ impl Applier<'_> {
         if let (Purpose::Artifact, Some(folder)) = (record.purpose, &self.options.into) {
             path = checked(join(folder.as_bytes(), path.as_bytes()))?;
         }
-        let is_config = names(path.as_bytes())
-            .take(1)
-            .any(|name| may_name(name, "testbed.toml"));
+        let is_config = names(path.as_bytes()).take(1).any(|name| may_name(name, "testbed.toml"));
         match record.left {
             _ if !asked_for => Err("it was not asked for".into()),
             _ if is_config => Err("a job may not change testbed.toml".into()),
@@ -226,11 +213,7 @@ impl Applier<'_> {
                 }
             }
         };
-        Ok(if replaceable {
-            Verdict::Replace(stamp)
-        } else {
-            Verdict::KeepBoth
-        })
+        Ok(if replaceable { Verdict::Replace(stamp) } else { Verdict::KeepBoth })
     }
 
     /// `None` for a file that git ignores.
@@ -245,10 +228,7 @@ impl Applier<'_> {
             }
             self.sources = Some(sources);
         }
-        Ok(self
-            .sources
-            .as_ref()
-            .and_then(|sources| sources.get(&inode).copied()))
+        Ok(self.sources.as_ref().and_then(|sources| sources.get(&inode).copied()))
     }
 
     fn write(
@@ -290,11 +270,7 @@ impl Applier<'_> {
         const NAME_BYTES: usize = 255;
         let (folder, name) = path.split();
         for attempt in 1..=COPIES {
-            let again = if attempt == 1 {
-                String::new()
-            } else {
-                format!("-{attempt}")
-            };
+            let again = if attempt == 1 { String::new() } else { format!("-{attempt}") };
             let ending = format!(".testbed-{}{again}", self.options.label.replace('/', "-"));
             let name = [
                 &name[..name.len().min(NAME_BYTES.saturating_sub(ending.len()))],

@@ -82,11 +82,7 @@ impl Home {
             folder => folder?.try_clone_to_owned()?,
         };
         let name = format!(".testbed-{:016x}", fastrand::u64(..));
-        let permissions = if mode == Mode::Executable {
-            0o777
-        } else {
-            0o666
-        };
+        let permissions = if mode == Mode::Executable { 0o777 } else { 0o666 };
         let file = create_file(folder.as_fd(), name.as_bytes(), permissions)?;
         Ok(Some(Draft { folder, name, file }))
     }

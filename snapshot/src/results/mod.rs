@@ -45,10 +45,7 @@ fn count(tally: &mut Tally, size: u64) -> Result<(), Problem> {
         return Ok(());
     }
     Err(Problem::new(
-        format!(
-            "the job's results pass the limit of {} GiB or {FILES} files",
-            RESULT_BYTES / GIB
-        ),
+        format!("the job's results pass the limit of {} GiB or {FILES} files", RESULT_BYTES / GIB),
         "ask for less with --artifact, or add what the job generates to .gitignore",
     ))
 }
@@ -70,37 +67,23 @@ impl Globs {
             let bad = |why: &str| {
                 Problem::new(format!("{given:?} is not a glob of artifacts: {why}"), hint)
             };
-            let names: Vec<_> = given
-                .split('/')
-                .filter(|name| !matches!(*name, "" | "."))
-                .collect();
+            let names: Vec<_> =
+                given.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
             if given.starts_with('/') || names.is_empty() || names.contains(&"..") {
                 return Err(bad("it names nothing inside the worktree"));
             }
             let glob = names.join("/");
-            let inside = if glob.ends_with("**") {
-                None
-            } else {
-                Some(format!("{glob}/**"))
-            };
+            let inside = if glob.ends_with("**") { None } else { Some(format!("{glob}/**")) };
             for glob in inside.iter().chain([&glob]) {
                 let built = GlobBuilder::new(glob).literal_separator(true).build();
                 set.add(built.map_err(|error| bad(&error.kind().to_string()))?);
             }
-            let plain = names
-                .iter()
-                .take_while(|name| !name.contains(['*', '?', '[', '{', '\\']));
+            let plain = names.iter().take_while(|name| !name.contains(['*', '?', '[', '{', '\\']));
             starts.push(plain.copied().collect::<Vec<_>>().join("/"));
         }
-        let set = set
-            .build()
-            .map_err(|error| Problem::new(error.to_string(), hint))?;
+        let set = set.build().map_err(|error| Problem::new(error.to_string(), hint))?;
         let in_node_modules = globs.iter().any(|glob| glob.contains("node_modules"));
-        Ok(Self {
-            set,
-            starts,
-            in_node_modules,
-        })
+        Ok(Self { set, starts, in_node_modules })
     }
 
     fn may_match_in(&self, folder: &Path) -> bool {

@@ -48,27 +48,19 @@ impl Tree {
                 chosen.entry(path).or_insert(Purpose::Source);
             }
             chosen.extend(
-                self.changed_files(workspace)?
-                    .into_iter()
-                    .map(|path| (path, Purpose::Source)),
+                self.changed_files(workspace)?.into_iter().map(|path| (path, Purpose::Source)),
             );
         }
 
         let (mut records, mut tally) = (Vec::new(), Tally::default());
         for (path, purpose) in chosen {
             let sent = self.get(&path).map(|entry| (entry.mode, entry.hash));
-            let left = cursor
-                .stat(&path)?
-                .and_then(|stat| Some((mode_of(&stat)?, stat.st_size as u64)));
+            let left =
+                cursor.stat(&path)?.and_then(|stat| Some((mode_of(&stat)?, stat.st_size as u64)));
             let left = left.filter(|&(mode, _)| mode != Mode::Folder);
             count(&mut tally, left.map_or(0, |(_, size)| size))?;
             if left.is_some() || purpose == Purpose::Source && sent.is_some() {
-                let record = Record {
-                    path: path.as_bytes().to_vec().into(),
-                    purpose,
-                    sent,
-                    left,
-                };
+                let record = Record { path: path.as_bytes().to_vec().into(), purpose, sent, left };
                 records.push((path, record));
             }
         }
@@ -79,9 +71,8 @@ impl Tree {
         for (path, record) in records {
             wire.send(&Some(&record))?;
             if let Some((_, size)) = record.left {
-                let (_, opened) = cursor
-                    .open(&path)?
-                    .with_context(|| format!("{path} has vanished"))?;
+                let (_, opened) =
+                    cursor.open(&path)?.with_context(|| format!("{path} has vanished"))?;
                 let hash = pump(opened.reader(), size, |piece| wire.write_all(piece))?;
                 wire.send(&hash)?;
             }
@@ -115,10 +106,7 @@ impl Tree {
 
     /// By content: a job can give a file any mtime.
     fn changed_files(&self, workspace: &Path) -> Result<Vec<RelPath>> {
-        let entries: Vec<_> = self
-            .entries()
-            .filter(|entry| entry.mode != Mode::Folder)
-            .collect();
+        let entries: Vec<_> = self.entries().filter(|entry| entry.mode != Mode::Folder).collect();
         let tasks = entries.par_chunks(256).map(|entries| {
             let (mut cursor, mut changed) = (Cursor::new(workspace)?, Vec::new());
             for entry in entries {
@@ -133,24 +121,14 @@ impl Tree {
 
     /// By the workspace's own `.gitignore` files, since tools put one in each cache that they make.
     fn new_files(&self, workspace: &Path, layers: &[PathBuf]) -> Result<Vec<RelPath>> {
-        let in_a_layer = |path: &RelPath| {
-            layers
-                .iter()
-                .any(|layer| layer.join(path).symlink_metadata().is_ok())
-        };
+        let in_a_layer =
+            |path: &RelPath| layers.iter().any(|layer| layer.join(path).symlink_metadata().is_ok());
         let deadline = Instant::now() + LISTING_TIME;
         let (mut new, mut roots) = (Vec::new(), vec![Bytes::new()]);
         while let Some(root) = roots.pop() {
-            let git = self
-                .trusted_git()
-                .args([Path::new("-C"), &workspace.join(as_path(&root))]);
-            let git = git.args([
-                "--work-tree=.",
-                "ls-files",
-                "-z",
-                "--others",
-                "--exclude-standard",
-            ]);
+            let git = self.trusted_git().args([Path::new("-C"), &workspace.join(as_path(&root))]);
+            let git =
+                git.args(["--work-tree=.", "ls-files", "-z", "--others", "--exclude-standard"]);
             let listing = git.spawn()?.output_by(deadline);
             for path in fields(&listing.context("looking for new files")?, 0) {
                 // Git names a repository that the job made, and does not look inside.
@@ -179,9 +157,7 @@ fn order(records: &mut [(RelPath, Record)]) {
 }
 
 fn is_intact(cursor: &mut Cursor, entry: &Entry) -> Result<bool> {
-    let opened = cursor
-        .open(&entry.path)
-        .with_context(|| format!("reading {}", entry.path))?;
+    let opened = cursor.open(&entry.path).with_context(|| format!("reading {}", entry.path))?;
     let Some((stat, opened)) = opened else {
         return Ok(false);
     };
@@ -193,25 +169,13 @@ fn is_intact(cursor: &mut Cursor, entry: &Entry) -> Result<bool> {
 /// The regular files that `globs` match.
 fn matches(workspace: &Path, globs: &Globs) -> Result<Vec<RelPath>> {
     let inside = |found: &walkdir::DirEntry| {
-        RelPath::new(
-            found
-                .path()
-                .strip_prefix(workspace)
-                .ok()?
-                .as_os_str()
-                .as_bytes(),
-        )
-        .ok()
+        RelPath::new(found.path().strip_prefix(workspace).ok()?.as_os_str().as_bytes()).ok()
     };
     let worth_a_look = |found: &walkdir::DirEntry| {
         inside(found).is_some_and(|path| globs.may_match_in(path.as_path()))
     };
     let (mut paths, mut tally) = (Vec::new(), Tally::default());
-    for found in WalkDir::new(workspace)
-        .min_depth(1)
-        .into_iter()
-        .filter_entry(worth_a_look)
-    {
+    for found in WalkDir::new(workspace).min_depth(1).into_iter().filter_entry(worth_a_look) {
         let found = found.context("looking for artifacts")?;
         if let Some(path) =
             inside(&found).filter(|path| found.file_type().is_file() && globs.set.is_match(path))

@@ -32,10 +32,7 @@ impl Checkout<'_> {
     /// Writes `entries`, all with `mtime`, which counts from the epoch.
     pub fn write(&self, entries: &[&Entry], mtime: Duration) -> Result<()> {
         let time = Timespec::try_from(mtime)?;
-        let times = Timestamps {
-            last_access: time,
-            last_modification: time,
-        };
+        let times = Timestamps { last_access: time, last_modification: time };
         entries.par_chunks(FILES_PER_TASK).try_for_each(|entries| {
             let (mut cursor, mut reader) = (Cursor::new(self.root)?, self.content.reader());
             entries.iter().try_for_each(|entry| {
@@ -66,11 +63,7 @@ impl Checkout<'_> {
                 fs::utimensat(folder, name, times, AtFlags::SYMLINK_NOFOLLOW)?;
             }
             Mode::File | Mode::Executable => {
-                let permissions = if entry.mode == Mode::File {
-                    0o644
-                } else {
-                    0o755
-                };
+                let permissions = if entry.mode == Mode::File { 0o644 } else { 0o755 };
                 let mut file = self.create(folder, path, name, permissions)?;
                 reader.copy(&entry.hash, entry.size, &mut file)?;
                 fs::futimens(&file, times)?;
@@ -86,17 +79,9 @@ impl Checkout<'_> {
         for path in paths {
             let (folder, name) = path.split();
             let folder = self.enter(&mut cursor, folder)?;
-            let device = || {
-                fs::mknodat(
-                    folder,
-                    name,
-                    fs::FileType::CharacterDevice,
-                    fs::Mode::empty(),
-                    0,
-                )
-            };
-            self.replacing(path.as_bytes(), device)
-                .with_context(|| format!("hiding {path}"))?;
+            let device =
+                || fs::mknodat(folder, name, fs::FileType::CharacterDevice, fs::Mode::empty(), 0);
+            self.replacing(path.as_bytes(), device).with_context(|| format!("hiding {path}"))?;
         }
         Ok(())
     }
@@ -175,14 +160,12 @@ impl Checkout<'_> {
     }
 
     fn ids(&self) -> Option<(Option<Uid>, Option<Gid>)> {
-        self.owner
-            .map(|(user, group)| (Some(Uid::from_raw(user)), Some(Gid::from_raw(group))))
+        self.owner.map(|(user, group)| (Some(Uid::from_raw(user)), Some(Gid::from_raw(group))))
     }
 
     /// Sets the owner, and the permissions whatever the agent's umask is.
     fn grant(&self, file: BorrowedFd, permissions: RawMode) -> Result<(), Errno> {
-        self.ids()
-            .map_or(Ok(()), |(user, group)| fs::fchown(file, user, group))?;
+        self.ids().map_or(Ok(()), |(user, group)| fs::fchown(file, user, group))?;
         // A look costs less than a change, which the file system journals.
         if fs::fstat(file)?.st_mode & 0o7777 != permissions {
             fs::fchmod(file, fs::Mode::from_raw_mode(permissions))?;

@@ -42,16 +42,9 @@ pub struct Content {
 impl Content {
     pub fn open(folder: PathBuf, scratch: Scratch) -> Result<Self> {
         fs::create_dir_all(&folder)?;
-        let content = Self {
-            folder,
-            scratch,
-            places: Mutex::default(),
-            next_segment: 0.into(),
-        };
+        let content = Self { folder, scratch, places: Mutex::default(), next_segment: 0.into() };
         for segment in content.segments()? {
-            content
-                .next_segment
-                .fetch_max(segment + 1, Ordering::Relaxed);
+            content.next_segment.fetch_max(segment + 1, Ordering::Relaxed);
             match read_table(&content.path(segment)) {
                 Ok(table) => content.index(segment, table),
                 Err(error) => tracing::warn!(segment, "ignoring a damaged segment: {error:#}"),
@@ -66,20 +59,13 @@ impl Content {
 
     fn segments(&self) -> Result<Vec<u64>> {
         let number = |path: PathBuf| path.file_name()?.to_str()?.parse().ok();
-        Ok(children(&self.folder)?
-            .into_iter()
-            .filter_map(number)
-            .collect())
+        Ok(children(&self.folder)?.into_iter().filter_map(number).collect())
     }
 
     fn index(&self, segment: u64, table: Table) {
         let mut places = lock(&self.places);
         for (hash, offset, size) in table {
-            places.entry(hash).or_insert(Place {
-                segment,
-                offset,
-                size,
-            });
+            places.entry(hash).or_insert(Place { segment, offset, size });
         }
     }
 
@@ -92,30 +78,21 @@ impl Content {
     }
 
     pub fn reader(&self) -> Reader<'_> {
-        Reader {
-            content: self,
-            open: None,
-        }
+        Reader { content: self, open: None }
     }
 
     /// Stores the objects that `fill` adds. If it fails the whole ones are still kept, so a sync that
     /// was cut goes on where it stopped.
     pub fn add<T>(&self, fill: impl FnOnce(&mut Segment) -> Result<T>) -> Result<T> {
-        let mut segment = Segment {
-            scratch: &self.scratch,
-            file: None,
-            length: 0,
-            table: Vec::new(),
-        };
+        let mut segment =
+            Segment { scratch: &self.scratch, file: None, length: 0, table: Vec::new() };
         let filled = fill(&mut segment);
         if let Some(mut file) = segment.file.filter(|_| !segment.table.is_empty()) {
             let table = postcard::to_stdvec(&segment.table)?;
             file.write_all(&table)?;
             file.write_all(&(table.len() as u64).to_le_bytes())?;
             let number = self.next_segment.fetch_add(1, Ordering::Relaxed);
-            file.into_inner()
-                .map_err(|error| error.into_error())?
-                .persist(self.path(number))?;
+            file.into_inner().map_err(|error| error.into_error())?.persist(self.path(number))?;
             self.index(number, segment.table);
         }
         filled
@@ -137,15 +114,12 @@ impl Content {
     /// Removes the segments that hold nothing in `live`, and says whether there were any.
     pub fn retain(&self, live: impl Iterator<Item = Hash>) -> Result<bool> {
         let mut places = lock(&self.places);
-        let kept: HashSet<_> = live
-            .filter_map(|hash| Some(places.get(&hash)?.segment))
-            .collect();
+        let kept: HashSet<_> = live.filter_map(|hash| Some(places.get(&hash)?.segment)).collect();
         places.retain(|_, place| kept.contains(&place.segment));
         drop(places);
         let mut dead = self.segments()?;
         dead.retain(|segment| !kept.contains(segment));
-        dead.iter()
-            .try_for_each(|&segment| fs::remove_file(self.path(segment)))?;
+        dead.iter().try_for_each(|&segment| fs::remove_file(self.path(segment)))?;
         Ok(!dead.is_empty())
     }
 }
@@ -174,16 +148,10 @@ impl Segment<'_> {
     pub fn add(&mut self, from: impl Read, size: u64) -> Result<Hash> {
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(BufWriter::with_capacity(
-                1 << 18,
-                NamedTempFile::new_in(&self.scratch.0)?,
-            )),
+            none => none
+                .insert(BufWriter::with_capacity(1 << 18, NamedTempFile::new_in(&self.scratch.0)?)),
         };
-        let offset = if size >= LARGE {
-            self.length.next_multiple_of(BLOCK)
-        } else {
-            self.length
-        };
+        let offset = if size >= LARGE { self.length.next_multiple_of(BLOCK) } else { self.length };
         file.write_all(&[0; BLOCK as usize][..(offset - self.length) as usize])?;
         let hash = pump(from, size, |piece| file.write_all(piece))?;
         self.length = offset + size;
@@ -222,10 +190,7 @@ impl Reader<'_> {
         }
         let (mut file, place) = self.find(hash)?;
         file.seek(SeekFrom::Start(place.offset))?;
-        ensure!(
-            io::copy(&mut file.take(size), to)? == size,
-            "the store has lost part of {hash}"
-        );
+        ensure!(io::copy(&mut file.take(size), to)? == size, "the store has lost part of {hash}");
         Ok(())
     }
 }

@@ -80,10 +80,7 @@ impl Search<'_> {
     fn node(&mut self, id: Hash, depth: usize) -> Result<Option<Arc<Node>>> {
         // A few nodes that each name the next many times would take for ever to walk.
         ensure!(self.visited.insert(id), "a tree holds the same node twice");
-        ensure!(
-            depth < HEIGHT && self.visited.len() as u64 <= FILES,
-            "a tree has too many nodes"
-        );
+        ensure!(depth < HEIGHT && self.visited.len() as u64 <= FILES, "a tree has too many nodes");
         let known = lock(&self.forest.0).get(&id).and_then(Weak::upgrade);
         if let Some(node) = known {
             self.tally.add(node.tally)?;
@@ -106,28 +103,18 @@ impl Search<'_> {
             Encoded::Branch(ids) => {
                 let children = ids.into_iter().map(|id| self.node(id, depth + 1));
                 let children = children.collect::<Result<Vec<_>>>()?;
-                children
-                    .into_iter()
-                    .collect::<Option<_>>()
-                    .map(Body::Branch)
+                children.into_iter().collect::<Option<_>>().map(Body::Branch)
             }
         };
-        body.map(|body| Ok(self.forest.intern(Node::new(id, body)?)))
-            .transpose()
+        body.map(|body| Ok(self.forest.intern(Node::new(id, body)?))).transpose()
     }
 
     fn has_content(&mut self, entry: &Entry) -> Result<bool> {
         self.tally.add(Tally::file(entry.size))?;
         let Entry { path, size, .. } = entry;
-        ensure!(
-            entry.mode != Mode::Symlink || *size <= LINK_BYTES,
-            "the link {path} is too long"
-        );
+        ensure!(entry.mode != Mode::Symlink || *size <= LINK_BYTES, "the link {path} is too long");
         let stored = self.content.size(&entry.hash);
-        ensure!(
-            stored.is_none_or(|stored| stored == *size),
-            "{path} does not have {size} bytes"
-        );
+        ensure!(stored.is_none_or(|stored| stored == *size), "{path} does not have {size} bytes");
         if stored.is_none() && self.asked.insert(entry.hash) {
             self.lacking.contents.push((entry.hash, *size));
         }

@@ -67,14 +67,9 @@ impl Stored {
         mtime: u64,
         packs: Packs,
     ) -> Result<()> {
-        let clean = |path: &[u8]| {
-            self.tree
-                .get(path)
-                .filter(|&entry| base.get(path) == Some(entry))
-        };
-        let index = self
-            .index()?
-            .stamped(mtime, |path| Some(clean(path)?.size))?;
+        let clean =
+            |path: &[u8]| self.tree.get(path).filter(|&entry| base.get(path) == Some(entry));
+        let index = self.index()?.stamped(mtime, |path| Some(clean(path)?.size))?;
         let _steady = lock(&shelf.histories.packs);
         let repository = Repository::of(&shelf.folder, self.history.format);
         repository.write_dot_git(&shelf.checkout(root), &self.history, &index, packs)
@@ -103,12 +98,7 @@ impl Histories {
         for folder in folders {
             let load = || {
                 let (key, history, tree) = record::load(&folder.join("record"))?;
-                Some(Arc::new(Stored {
-                    key,
-                    folder: folder.clone(),
-                    history,
-                    tree: find(tree)?,
-                }))
+                Some(Arc::new(Stored { key, folder: folder.clone(), history, tree: find(tree)? }))
             };
             match load() {
                 Some(history) => stored.push(history),
@@ -133,17 +123,11 @@ impl Histories {
     /// kinds are not mixed.
     pub fn held(&self, depth: Depth) -> Commits {
         let (mut tips, mut shallow) = (BTreeSet::new(), BTreeSet::new());
-        for stored in lock(&self.stored)
-            .iter()
-            .filter(|stored| stored.history.depth == depth)
-        {
+        for stored in lock(&self.stored).iter().filter(|stored| stored.history.depth == depth) {
             tips.extend(stored.history.commits.tips.iter().cloned());
             shallow.extend(stored.history.commits.shallow.iter().cloned());
         }
-        Commits {
-            tips: tips.into_iter().collect(),
-            shallow: shallow.into_iter().collect(),
-        }
+        Commits { tips: tips.into_iter().collect(), shallow: shallow.into_iter().collect() }
     }
 
     pub fn tidy(&self, scratch: &Scratch) -> Result<()> {
@@ -177,17 +161,8 @@ pub fn receive(shelf: &Shelf, key: Hash, wire: &mut Wire<impl Read>) -> Result<A
     fs::create_dir(draft.path().join(OVER_SEEDS))?;
     let index = draft.path().join("index");
     let commit = history.commit.as_ref().map_or("--empty", Oid::as_str);
-    repository
-        .git()
-        .env("GIT_INDEX_FILE", &index)
-        .args(["read-tree", commit])
-        .output()?;
-    let tree = import(
-        shelf,
-        &repository,
-        &Index::read(&index, history.format)?,
-        &history,
-    )?;
+    repository.git().env("GIT_INDEX_FILE", &index).args(["read-tree", commit]).output()?;
+    let tree = import(shelf, &repository, &Index::read(&index, history.format)?, &history)?;
     record::store(&draft.path().join("record"), &(key, &history, tree.id))?;
 
     let mut stored = lock(&shelf.histories.stored);
@@ -196,15 +171,7 @@ pub fn receive(shelf: &Shelf, key: Hash, wire: &mut Wire<impl Read>) -> Result<A
     }
     let folder = shelf.folder.join("histories").join(key.to_string());
     fs::rename(draft.path(), &folder)?;
-    stored.insert(
-        0,
-        Arc::new(Stored {
-            key,
-            folder,
-            history,
-            tree,
-        }),
-    );
+    stored.insert(0, Arc::new(Stored { key, folder, history, tree }));
     Ok(stored[0].clone())
 }
 
@@ -217,9 +184,7 @@ fn import(
 ) -> Result<Arc<Node>> {
     let nearest = {
         let stored = lock(&shelf.histories.stored);
-        let same = stored
-            .iter()
-            .find(|other| other.history.commit == history.commit);
+        let same = stored.iter().find(|other| other.history.commit == history.commit);
         same.or(stored.first()).cloned()
     };
     let mut blobs = HashMap::new();
@@ -240,10 +205,7 @@ fn import(
     let listed = index.entries()?;
     let mut tally = Tally::default();
     let mut unknown = Vec::new();
-    for oid in listed
-        .iter()
-        .filter(|listed| listed.mode != Mode::Folder)
-        .map(|listed| listed.oid())
+    for oid in listed.iter().filter(|listed| listed.mode != Mode::Folder).map(|listed| listed.oid())
     {
         blobs.entry(oid.clone()).or_insert_with(|| {
             unknown.push(oid);
@@ -269,26 +231,12 @@ fn import(
             return Some(Entry::folder(path));
         }
         let (hash, size) = blobs[&listed.oid()]?;
-        Some(Entry {
-            path,
-            mode: listed.mode,
-            size,
-            hash,
-        })
+        Some(Entry { path, mode: listed.mode, size, hash })
     };
     let mut entries: Vec<_> = listed.iter().filter_map(entry).collect();
     entries.sort_by(|a, b| a.path.cmp(&b.path));
     let tree = Node::build(entries)?;
-    let nodes = tree
-        .nodes()
-        .into_iter()
-        .filter(|node| shelf.content.size(&node.id).is_none());
-    shelf
-        .content
-        .add_small(nodes.map(|node| node.body.encode()).chain([Vec::new()]))?;
-    shelf
-        .forest
-        .resolve(&shelf.content, tree.id)?
-        .ok()
-        .context("HEAD's files were not all stored")
+    let nodes = tree.nodes().into_iter().filter(|node| shelf.content.size(&node.id).is_none());
+    shelf.content.add_small(nodes.map(|node| node.body.encode()).chain([Vec::new()]))?;
+    shelf.forest.resolve(&shelf.content, tree.id)?.ok().context("HEAD's files were not all stored")
 }

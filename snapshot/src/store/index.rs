@@ -35,10 +35,7 @@ impl IndexEntry<'_> {
 impl Index {
     pub fn read(path: &std::path::Path, format: ObjectFormat) -> Result<Self> {
         let bytes = std::fs::read(path)?;
-        ensure!(
-            bytes.starts_with(b"DIRC\0\0\0\x02"),
-            "git wrote an index of an unknown version"
-        );
+        ensure!(bytes.starts_with(b"DIRC\0\0\0\x02"), "git wrote an index of an unknown version");
         Ok(Self { bytes, format })
     }
 
@@ -53,11 +50,7 @@ impl Index {
         let entry = |_| {
             let offset = next;
             let name = OID + oid_bytes + 2;
-            let path = self
-                .bytes
-                .get(offset + name..)?
-                .split(|&byte| byte == 0)
-                .next()?;
+            let path = self.bytes.get(offset + name..)?.split(|&byte| byte == 0).next()?;
             next += (name + path.len() + 1).next_multiple_of(8);
             let mode = match number(offset + MODE)? {
                 0o100755 => Mode::Executable,
@@ -65,12 +58,7 @@ impl Index {
                 0o160000 => Mode::Folder,
                 _ => Mode::File,
             };
-            Some(IndexEntry {
-                offset,
-                path,
-                mode,
-                oid: &self.bytes[offset + OID..][..oid_bytes],
-            })
+            Some(IndexEntry { offset, path, mode, oid: &self.bytes[offset + OID..][..oid_bytes] })
         };
         let entries = number(HEADER - 4).and_then(|count| (0..count).map(entry).collect());
         entries.context("git's index is cut short")

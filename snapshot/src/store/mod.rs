@@ -77,12 +77,7 @@ impl Store {
                 DirBuilder::new().recursive(true).mode(0o700).create(part)?;
             }
             fs::write(folder.join("format"), stamp)?;
-            Ok(Self {
-                projects,
-                scratch,
-                owner,
-                shelves: Mutex::default(),
-            })
+            Ok(Self { projects, scratch, owner, shelves: Mutex::default() })
         };
         open().with_context(|| format!("opening the store in {}", folder.display()))
     }
@@ -110,10 +105,7 @@ impl Store {
             let last_used = Shelf::last_used(&folder);
             let seeds = match &open {
                 Some(shelf) => shelf.seeds.idle(),
-                None => seeds::on_disk(&folder)
-                    .into_iter()
-                    .map(|seed| (seed, last_used))
-                    .collect(),
+                None => seeds::on_disk(&folder).into_iter().map(|seed| (seed, last_used)).collect(),
             };
             let seeds = seeds.into_iter();
             found.extend(seeds.map(|(path, last_used)| Evictable {
@@ -121,29 +113,20 @@ impl Store {
                 kind: EvictableKind::Built,
                 last_used,
             }));
-            found.push(Evictable {
-                path: folder,
-                kind: EvictableKind::Fetched,
-                last_used,
-            });
+            found.push(Evictable { path: folder, kind: EvictableKind::Fetched, last_used });
         }
         Ok(found)
     }
 
     /// Whether anything was removed. What a [`Tree`] uses never is.
     pub fn evict(&self, item: &Evictable) -> Result<bool> {
-        let project = item
-            .path
-            .ancestors()
-            .find(|folder| folder.parent() == Some(&self.projects));
+        let project = item.path.ancestors().find(|folder| folder.parent() == Some(&self.projects));
         let Some(project) = project.filter(|_| item.path.exists()) else {
             return Ok(false);
         };
         let whole = item.path == project;
         let mut shelves = lock(&self.shelves);
-        let open = shelves
-            .get(project)
-            .filter(|shelf| !whole || Arc::strong_count(shelf) > 1);
+        let open = shelves.get(project).filter(|shelf| !whole || Arc::strong_count(shelf) > 1);
         if let Some(shelf) = open.cloned() {
             drop(shelves);
             return if whole {
@@ -190,9 +173,7 @@ impl Scratch {
 }
 
 fn children(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?
-        .map(|entry| Ok(entry?.path()))
-        .collect()
+    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
 }
 
 /// No lock here guards a change that a panic could leave half done.

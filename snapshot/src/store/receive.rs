@@ -58,13 +58,7 @@ fn fetch(shelf: &Shelf, wire: &mut Wire<impl Read + Write>, lacking: &Lacking) -
     let nodes = lacking.nodes.iter().map(|&hash| (hash, NODE_BYTES));
     let wanted: Vec<_> = nodes.chain(lacking.contents.iter().copied()).collect();
     let hashes = wanted.iter().map(|&(hash, _)| hash).collect();
-    ask(
-        wire,
-        &Need::Objects {
-            hashes,
-            last: lacking.nodes.is_empty(),
-        },
-    )?;
+    ask(wire, &Need::Objects { hashes, last: lacking.nodes.is_empty() })?;
     shelf.content.add(|segment| {
         for (hash, most) in wanted {
             let size = wire.receive_length()?;
@@ -73,10 +67,7 @@ fn fetch(shelf: &Shelf, wire: &mut Wire<impl Read + Write>, lacking: &Lacking) -
                 "the caller sent {size} bytes for {hash}, more than it announced"
             );
             let found = segment.add(&mut *wire, size)?;
-            ensure!(
-                found == hash,
-                "what the caller sent for {hash} does not have that hash"
-            );
+            ensure!(found == hash, "what the caller sent for {hash} does not have that hash");
         }
         Ok(())
     })

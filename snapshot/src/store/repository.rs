@@ -41,10 +41,7 @@ impl Repository {
             fs::create_dir_all(folder.join("objects/pack"))?;
             fs::create_dir(folder.join("refs"))?;
             fs::write(folder.join("HEAD"), "ref: refs/heads/none\n")?;
-            Ok(fs::write(
-                folder.join("config"),
-                config(format, "protectNTFS = false"),
-            )?)
+            Ok(fs::write(folder.join("config"), config(format, "protectNTFS = false"))?)
         })
     }
 
@@ -58,18 +55,12 @@ impl Repository {
         if piece.is_empty() {
             return Ok(());
         }
-        let mut git = self
-            .git()
-            .args(["index-pack", "--stdin", "--fix-thin"])
-            .spawn()?;
+        let mut git = self.git().args(["index-pack", "--stdin", "--fix-thin"]).spawn()?;
         let mut stdin = git.stdin();
         let mut tally = Tally::default();
         let mut written = Ok(());
         while !piece.is_empty() && written.is_ok() {
-            tally.add(Tally {
-                files: 0,
-                bytes: piece.len() as u64,
-            })?;
+            tally.add(Tally { files: 0, bytes: piece.len() as u64 })?;
             written = stdin.write_all(&piece);
             piece = wire.receive_piece(MIB)?;
         }
@@ -81,9 +72,7 @@ impl Repository {
 
     /// The packs that are whole, without their extension.
     fn packs(&self) -> Result<Vec<PathBuf>> {
-        let files = children(&self.0.join("objects/pack"))
-            .unwrap_or_default()
-            .into_iter();
+        let files = children(&self.0.join("objects/pack")).unwrap_or_default().into_iter();
         let indexed = files.filter(|file| file.extension().is_some_and(|ending| ending == "idx"));
         Ok(indexed.map(|file| file.with_extension("")).collect())
     }
@@ -115,14 +104,7 @@ impl Repository {
     ) -> Result<()> {
         let write =
             |name: &[u8], bytes: &[u8]| checkout.write_bytes(&[b".git/", name].concat(), bytes);
-        for folder in [
-            "objects/pack",
-            "objects/info",
-            "refs/heads",
-            "refs/tags",
-            "hooks",
-            "info",
-        ] {
+        for folder in ["objects/pack", "objects/info", "refs/heads", "refs/tags", "hooks", "info"] {
             checkout.make_folder(format!(".git/{folder}").as_bytes())?;
         }
         // An overlay gives files other inodes and ctimes than the index could know.
@@ -131,10 +113,7 @@ impl Repository {
         write(b"config", config(history.format, settings).as_bytes())?;
         write(b"index", index)?;
         if !history.commits.shallow.is_empty() {
-            write(
-                b"shallow",
-                Oid::lines("", &history.commits.shallow).as_bytes(),
-            )?;
+            write(b"shallow", Oid::lines("", &history.commits.shallow).as_bytes())?;
         }
         for reference in &history.refs {
             let target = match &reference.target {

@@ -72,25 +72,16 @@ impl Seeds {
                 None => drop(scratch.take(&folder)?),
             }
         }
-        Ok(Self {
-            all: Mutex::new(all),
-            building: Mutex::default(),
-        })
+        Ok(Self { all: Mutex::new(all), building: Mutex::default() })
     }
 
     pub fn named(&self, name: &str) -> Option<Arc<Seed>> {
-        lock(&self.all)
-            .iter()
-            .find(|seed| seed.name() == name)
-            .cloned()
+        lock(&self.all).iter().find(|seed| seed.name() == name).cloned()
     }
 
     pub fn nearest(&self, tree: &Node) -> Option<Arc<Seed>> {
         let distance = |seed: &Arc<Seed>| {
-            unshared_leaves(&seed.tree, tree)
-                .iter()
-                .map(Vec::len)
-                .sum::<usize>()
+            unshared_leaves(&seed.tree, tree).iter().map(Vec::len).sum::<usize>()
         };
         let all = lock(&self.all).clone();
         let seed = all.into_iter().min_by_key(distance)?;
@@ -108,17 +99,10 @@ impl Seeds {
         let folder = shelf.folder.join("seeds").join(name(tree, mtime));
         let entries: Vec<_> = tree.entries().collect();
         shelf.scratch.build(&folder, |root| {
-            shelf
-                .checkout(root)
-                .write(&entries, Duration::from_secs(mtime))
+            shelf.checkout(root).write(&entries, Duration::from_secs(mtime))
         })?;
         let last_used = SystemTime::now().into();
-        let seed = Arc::new(Seed {
-            folder,
-            tree: tree.clone(),
-            mtime,
-            last_used,
-        });
+        let seed = Arc::new(Seed { folder, tree: tree.clone(), mtime, last_used });
         lock(&self.all).push(seed.clone());
         Ok(seed)
     }
@@ -127,9 +111,8 @@ impl Seeds {
     pub fn idle(&self) -> Vec<(PathBuf, SystemTime)> {
         let all = lock(&self.all);
         let idle = all.iter().filter(|seed| Arc::strong_count(seed) == 1);
-        let mut idle: Vec<_> = idle
-            .map(|seed| (seed.folder.clone(), *lock(&seed.last_used)))
-            .collect();
+        let mut idle: Vec<_> =
+            idle.map(|seed| (seed.folder.clone(), *lock(&seed.last_used))).collect();
         idle.sort_by_key(|&(_, last_used)| std::cmp::Reverse(last_used));
         idle
     }

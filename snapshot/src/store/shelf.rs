@@ -55,15 +55,11 @@ impl Shelf {
     }
 
     pub fn last_used(folder: &Path) -> SystemTime {
-        fs::metadata(folder)
-            .and_then(|folder| folder.modified())
-            .unwrap_or(SystemTime::UNIX_EPOCH)
+        fs::metadata(folder).and_then(|folder| folder.modified()).unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
     pub fn gather(&self) -> RwLockReadGuard<'_, ()> {
-        self.gathering
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
+        self.gathering.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn remember(&self, root: &Arc<Node>) -> Result<()> {
@@ -75,11 +71,7 @@ impl Shelf {
     }
 
     pub fn checkout<'a>(&'a self, root: &'a Path) -> Checkout<'a> {
-        Checkout {
-            root,
-            content: &self.content,
-            owner: self.owner,
-        }
+        Checkout { root, content: &self.content, owner: self.owner }
     }
 
     /// Keeps the counts of histories, packs and segments in bounds.
@@ -107,11 +99,7 @@ impl Shelf {
         };
         *swept_at = self.content.segments_made();
         let nodes = self.forest.living();
-        let contents = nodes
-            .iter()
-            .flat_map(|node| node.own_entries())
-            .map(|entry| entry.hash);
-        self.content
-            .retain(contents.chain(nodes.iter().map(|node| node.id)))
+        let contents = nodes.iter().flat_map(|node| node.own_entries()).map(|entry| entry.hash);
+        self.content.retain(contents.chain(nodes.iter().map(|node| node.id)))
     }
 }

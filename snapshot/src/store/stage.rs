@@ -33,20 +33,12 @@ impl Tree {
             Some(seed) => seed,
             None => self.new_seed()?,
         };
-        let in_a_layer = |path: &RelPath| {
-            layers
-                .iter()
-                .any(|layer| layer.join(path).symlink_metadata().is_ok())
-        };
+        let in_a_layer =
+            |path: &RelPath| layers.iter().any(|layer| layer.join(path).symlink_metadata().is_ok());
         let old = seed.tree.clone();
         let mut diff = Diff::between(&old, &self.root);
         let mut hidden = Hidden::by(&diff, &old, &self.root);
-        if hidden
-            .whiteouts
-            .iter()
-            .chain(&hidden.reshaped)
-            .any(in_a_layer)
-        {
+        if hidden.whiteouts.iter().chain(&hidden.reshaped).any(in_a_layer) {
             // What hides part of this seed would hide part of the layer too.
             seed = shelf.seeds.of(shelf, &self.root)?;
             (diff, hidden) = Default::default();
@@ -73,8 +65,7 @@ impl Tree {
         checkout.write(&unchanged, Duration::from_secs(mtime))?;
         checkout.write(&changed, self.mark_changes())?;
         checkout.clear(b".git")?;
-        self.history
-            .write_dot_git(&self.shelf, folder, &self.root, mtime, Packs::Copied)
+        self.history.write_dot_git(&self.shelf, folder, &self.root, mtime, Packs::Copied)
     }
 
     /// Writes the chosen files into `folder`, and no `.git`.
@@ -101,11 +92,7 @@ impl Tree {
     /// Work that makes later jobs quick and keeps the store in bounds, for when no caller waits.
     pub fn maintain(&self) -> Result<()> {
         let shelf = &self.shelf;
-        if shelf
-            .seeds
-            .nearest(&self.root)
-            .is_some_and(|seed| self.is_far_from(&seed.tree))
-        {
+        if shelf.seeds.nearest(&self.root).is_some_and(|seed| self.is_far_from(&seed.tree)) {
             self.dot_git_over(&*self.new_seed()?)?;
         }
         shelf.seeds.trim(&shelf.scratch)?;
@@ -120,14 +107,7 @@ impl Tree {
     /// A seed of HEAD where that is near, since other worktrees will be near it too.
     fn new_seed(&self) -> Result<Arc<Seed>> {
         let head = &self.history.tree;
-        self.shelf.seeds.of(
-            &self.shelf,
-            if self.is_far_from(head) {
-                &self.root
-            } else {
-                head
-            },
-        )
+        self.shelf.seeds.of(&self.shelf, if self.is_far_from(head) { &self.root } else { head })
     }
 
     /// A lower folder that holds only `.git`, made once for a history and a seed.
@@ -135,8 +115,7 @@ impl Tree {
         let folder = self.history.dot_git_for(&seed.name());
         if !folder.exists() {
             self.shelf.scratch.build(&folder, |root| {
-                self.history
-                    .write_dot_git(&self.shelf, root, &seed.tree, seed.mtime, Packs::Linked)
+                self.history.write_dot_git(&self.shelf, root, &seed.tree, seed.mtime, Packs::Linked)
             })?;
         }
         Ok(folder)
@@ -156,11 +135,7 @@ impl Hidden {
     fn by(diff: &Diff, old: &Node, new: &Node) -> Self {
         let mut hidden = Self::default();
         for entry in &diff.removed {
-            match entry
-                .path
-                .lineage()
-                .find(|path| !new.has_folder(path.as_bytes()))
-            {
+            match entry.path.lineage().find(|path| !new.has_folder(path.as_bytes())) {
                 None => hidden.reshaped.push(entry.path.clone()),
                 // A file on top hides the folder that it replaces.
                 Some(path) if new.get(path.as_bytes()).is_some() => {}
@@ -168,10 +143,7 @@ impl Hidden {
             }
         }
         hidden.whiteouts.dedup();
-        let emptied = diff
-            .written
-            .iter()
-            .filter(|entry| entry.mode == Mode::Folder);
+        let emptied = diff.written.iter().filter(|entry| entry.mode == Mode::Folder);
         hidden
             .reshaped
             .extend(emptied.filter_map(|entry| Some(old.get(entry.path.as_bytes())?.path.clone())));

@@ -39,13 +39,7 @@ struct Saved {
 
 impl Tree {
     pub(super) fn new(shelf: Arc<Shelf>, root: Arc<Node>, history: Arc<Stored>) -> Self {
-        Self {
-            shelf,
-            root,
-            history,
-            seed: Mutex::default(),
-            changed_at: Mutex::default(),
-        }
+        Self { shelf, root, history, seed: Mutex::default(), changed_at: Mutex::default() }
     }
 
     /// The same as the id of the caller's snapshot.
@@ -70,9 +64,7 @@ impl Tree {
 
     /// A file's content or a link's target, whole: see its size first.
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<Vec<u8>>> {
-        self.get(path)
-            .map(|entry| self.shelf.content.reader().read(&entry.hash))
-            .transpose()
+        self.get(path).map(|entry| self.shelf.content.reader().read(&entry.hash)).transpose()
     }
 
     /// Writes what [`Store::load`] needs to hold this tree, and its seed if it is staged, again.
@@ -100,10 +92,7 @@ impl Store {
         let saved: Saved = record::load(file).with_context(gone)?;
         let shelf = self.shelf(&self.projects.join(saved.project))?;
         let gathering = shelf.gather();
-        let root = shelf
-            .forest
-            .complete(&shelf.content, saved.root)
-            .with_context(gone)?;
+        let root = shelf.forest.complete(&shelf.content, saved.root).with_context(gone)?;
         drop(gathering);
         let history = shelf.histories.get(&saved.history).with_context(gone)?;
         let seed = saved.seed.and_then(|name| shelf.seeds.named(&name));

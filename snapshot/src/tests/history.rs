@@ -12,9 +12,7 @@ fn commits(repo: &Repo, name: &str, count: u32) {
 fn branched() -> (World, Repo) {
     let world = World::unborn("");
     commits(&world.repo, "old", 3);
-    world
-        .repo
-        .sh("git clone -q . ../clone; cd ../clone; git checkout -qb feature/x");
+    world.repo.sh("git clone -q . ../clone; cd ../clone; git checkout -qb feature/x");
     let clone = Repo(world.path("clone"));
     commits(&clone, "mine", 2);
     commits(&world.repo, "theirs", 2);
@@ -44,10 +42,7 @@ fn history_reaches_the_merge_base_and_no_further() {
     clone.sh("echo edit > mine1; echo new > new; rm old1");
     let job = world.job_of(&clone);
     assert_same(&job, &clone, &COMPARISONS);
-    assert_eq!(
-        job.sh("git log --all --topo-order --format=%s"),
-        "mine2\nmine1\nold3"
-    );
+    assert_eq!(job.sh("git log --all --topo-order --format=%s"), "mine2\nmine1\nold3");
     job.commit("git checkout -qb own; git stash -q; git stash pop -q");
 }
 
@@ -108,9 +103,7 @@ fn a_repository_with_no_commit_works() {
     assert_eq!(world.job().names(), "");
     world.repo.sh("echo x | tee staged new; git add staged");
     assert_eq!(
-        world
-            .job()
-            .sh("git branch --show-current; git status --short"),
+        world.job().sh("git branch --show-current; git status --short"),
         "main\n?? new\n?? staged"
     );
 }
@@ -118,14 +111,9 @@ fn a_repository_with_no_commit_works() {
 #[test]
 fn shallow_and_partial_clones_work() {
     let world = World::unborn("");
-    world
-        .repo
-        .commit("mkdir hidden; echo x > hidden/a; git config uploadpack.allowFilter true");
+    world.repo.commit("mkdir hidden; echo x > hidden/a; git config uploadpack.allowFilter true");
     commits(&world.repo, "old", 3);
-    for (name, flags) in [
-        ("shallow", "--depth 2"),
-        ("partial", "--filter=blob:none --sparse"),
-    ] {
+    for (name, flags) in [("shallow", "--depth 2"), ("partial", "--filter=blob:none --sparse")] {
         world.repo.sh(&format!(
             "git clone -q {flags} \"file://$PWD\" ../{name}; git -C ../{name} checkout -qb side"
         ));
@@ -136,10 +124,7 @@ fn shallow_and_partial_clones_work() {
             own_box.options.history = history;
             let job = own_box.job_of(&clone);
             assert_eq!(job.files(), clone.files());
-            assert_eq!(
-                job.sh("git diff --name-only origin/main...; git log > /dev/null"),
-                "mine1"
-            );
+            assert_eq!(job.sh("git diff --name-only origin/main...; git log > /dev/null"), "mine1");
         }
     }
 }
@@ -149,11 +134,7 @@ fn a_sha256_repository_works() {
     let world = World::unborn("--object-format=sha256");
     world.repo.commit("echo x | tee a b");
     world.repo.write("a", "y");
-    assert_same(
-        &world.job(),
-        &world.repo,
-        &["git rev-parse HEAD", "git status --short"],
-    );
+    assert_same(&world.job(), &world.repo, &["git rev-parse HEAD", "git status --short"]);
 }
 
 #[test]

@@ -43,10 +43,7 @@ impl Caller {
     fn leaf(&mut self, paths: &[&str]) -> Hash {
         let content = self.put(b"..".to_vec());
         self.node(Raw::Leaf(
-            paths
-                .iter()
-                .map(|path| (path.as_bytes(), Mode::Symlink, 2, content))
-                .collect(),
+            paths.iter().map(|path| (path.as_bytes(), Mode::Symlink, 2, content)).collect(),
         ))
     }
 
@@ -61,9 +58,9 @@ impl Caller {
         loop {
             wire.flush()?;
             match wire.receive()? {
-                Need::Objects { hashes, .. } => hashes
-                    .iter()
-                    .try_for_each(|hash| wire.send_piece(&self.objects[hash]))?,
+                Need::Objects { hashes, .. } => {
+                    hashes.iter().try_for_each(|hash| wire.send_piece(&self.objects[hash]))?
+                }
                 Need::History(_) => {
                     let (format, refs) = (ObjectFormat::Sha1, self.refs.clone());
                     wire.send(&History {
@@ -133,14 +130,8 @@ fn malformed_trees_are_refused() {
         (caller.leaf(&["a", "a/x"]), "a/x cannot follow a"),
         (caller.leaf(&["a", "a.x", "a/x"]), "a/x cannot follow a.x"),
         (caller.leaf(&["a", "a"]), "a cannot follow a"),
-        (
-            caller.node(Raw::Branch(vec![link, under])),
-            "a/x cannot follow a",
-        ),
-        (
-            caller.node(Raw::Branch(vec![link, link])),
-            "same node twice",
-        ),
+        (caller.node(Raw::Branch(vec![link, under])), "a/x cannot follow a"),
+        (caller.node(Raw::Branch(vec![link, link])), "same node twice"),
         (caller.node(Raw::Branch(vec![link, empty])), "empty branch"),
         (tall, "too many nodes"),
         (caller.put(vec![0; 100_000]), "more than it announced"),
@@ -149,10 +140,7 @@ fn malformed_trees_are_refused() {
         (caller.node(file(3, unknown)), "more than it announced"),
         (caller.node(file(4, forged)), "does not have that hash"),
         (caller.node(file(u64::MAX, forged)), "limit of 50 GiB"),
-        (
-            caller.node(Raw::Leaf(vec![(b"a", Mode::Symlink, 1 << 30, forged)])),
-            "too long",
-        ),
+        (caller.node(Raw::Leaf(vec![(b"a", Mode::Symlink, 1 << 30, forged)])), "too long"),
     ] {
         assert_fails(caller.offer(&world, tree), why);
     }
@@ -165,14 +153,8 @@ fn a_bad_history_is_refused() {
     caller.pack = b"not a pack, however long it goes on".to_vec();
     assert_fails(caller.offer(&world, tree), "taking the history: git:");
     let name = RelPath::new("hooks/pre-commit").unwrap();
-    caller.refs.push(Ref {
-        target: Target::Ref(name.clone()),
-        name,
-    });
-    assert_fails(
-        caller.offer(&world, tree),
-        "hooks/pre-commit is not the name of a ref",
-    );
+    caller.refs.push(Ref { target: Target::Ref(name.clone()), name });
+    assert_fails(caller.offer(&world, tree), "hooks/pre-commit is not the name of a ref");
 }
 
 /// A caller that says fixed bytes and hears nothing.
@@ -218,13 +200,9 @@ fn mangled_conversations_give_the_offered_tree_or_an_error() {
     caller.offer(&world, empty).unwrap();
     let mut gifts: Vec<_> = caller.objects.into_values().map(Bytes::from).collect();
     gifts.sort();
-    let offer = postcard::to_stdvec(&Offer {
-        tree,
-        history: blake3::hash(b""),
-        depth: Depth::Full,
-        gifts,
-    })
-    .unwrap();
+    let offer =
+        postcard::to_stdvec(&Offer { tree, history: blake3::hash(b""), depth: Depth::Full, gifts })
+            .unwrap();
     let plain = [&(offer.len() as u64).to_le_bytes(), &offer[..]].concat();
     proptest!(seeded(300), |(flips in prop::collection::vec((0..plain.len(), any::<u8>()), 0..3), compressed: bool)| {
         let mangle = |mut bytes: Vec<u8>| {

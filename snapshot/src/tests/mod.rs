@@ -39,12 +39,7 @@ impl World {
         fs::create_dir(&repo.0).unwrap();
         repo.sh(&format!("git init -q -b main {init}"));
         let store = Store::open(&folder.path().join("store"), None).unwrap();
-        Self {
-            folder,
-            repo,
-            store,
-            options: ScanOptions::default(),
-        }
+        Self { folder, repo, store, options: ScanOptions::default() }
     }
 
     /// With one commit of what `script` makes.
@@ -78,10 +73,7 @@ impl World {
         let (near, far) = UnixStream::pair().unwrap();
         std::thread::scope(|scope| {
             let sent = scope.spawn(move || snapshot.send(near, |_| {}));
-            (
-                self.store.receive(&"shop".parse().unwrap(), far),
-                sent.join().unwrap(),
-            )
+            (self.store.receive(&"shop".parse().unwrap(), far), sent.join().unwrap())
         })
     }
 
@@ -134,19 +126,9 @@ impl Repo {
                 .env(format!("GIT_{role}_NAME"), "A")
                 .env(format!("GIT_{role}_EMAIL"), "a@example.com");
         }
-        let output = shell
-            .args(["-ec", script])
-            .current_dir(&self.0)
-            .output()
-            .unwrap();
-        assert!(
-            output.status.success(),
-            "{script}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8_lossy(&output.stdout)
-            .trim_end()
-            .to_owned()
+        let output = shell.args(["-ec", script]).current_dir(&self.0).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8_lossy(&output.stdout).trim_end().to_owned()
     }
 
     fn commit(&self, script: &str) {
@@ -162,10 +144,7 @@ impl Repo {
     }
 
     fn read(&self, path: &str) -> String {
-        fs::read_to_string(self.0.join(path))
-            .unwrap()
-            .trim_end()
-            .to_owned()
+        fs::read_to_string(self.0.join(path)).unwrap().trim_end().to_owned()
     }
 
     fn files(&self) -> Files {
@@ -178,59 +157,35 @@ impl Repo {
 }
 
 fn names(files: &Files) -> String {
-    files
-        .keys()
-        .map(|path| path.to_string_lossy())
-        .collect::<Vec<_>>()
-        .join(" ")
+    files.keys().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" ")
 }
 
 /// What an overlay of `folders`, topmost first, shows outside `.git`. An empty folder counts as a file.
 fn overlay(folders: &[PathBuf]) -> Files {
     let mut found: BTreeMap<_, Vec<PathBuf>> = BTreeMap::new();
-    for entry in folders
-        .iter()
-        .flat_map(|folder| fs::read_dir(folder).unwrap())
-        .map(Result::unwrap)
+    for entry in folders.iter().flat_map(|folder| fs::read_dir(folder).unwrap()).map(Result::unwrap)
     {
-        found
-            .entry(entry.file_name())
-            .or_default()
-            .push(entry.path());
+        found.entry(entry.file_name()).or_default().push(entry.path());
     }
     found.remove(std::ffi::OsStr::new(".git"));
     let mut files = Files::new();
     for (name, stack) in found {
         let top = stack[0].symlink_metadata().unwrap();
         let file = if top.is_dir() {
-            let merged: Vec<_> = stack
-                .into_iter()
-                .take_while(|path| path.is_dir() && !path.is_symlink())
-                .collect();
+            let merged: Vec<_> =
+                stack.into_iter().take_while(|path| path.is_dir() && !path.is_symlink()).collect();
             let inside = overlay(&merged);
             let empty = inside.is_empty().then(|| (Mode::Folder, Vec::new()));
-            files.extend(
-                inside
-                    .into_iter()
-                    .map(|(path, file)| (Path::new(&name).join(path), file)),
-            );
+            files
+                .extend(inside.into_iter().map(|(path, file)| (Path::new(&name).join(path), file)));
             empty
         } else if top.is_symlink() {
-            Some((
-                Mode::Symlink,
-                fs::read_link(&stack[0])
-                    .unwrap()
-                    .into_os_string()
-                    .into_vec(),
-            ))
+            Some((Mode::Symlink, fs::read_link(&stack[0]).unwrap().into_os_string().into_vec()))
         } else if top.file_type().is_char_device() {
             None
         } else {
-            let mode = if top.permissions().mode() & 0o100 == 0 {
-                Mode::File
-            } else {
-                Mode::Executable
-            };
+            let mode =
+                if top.permissions().mode() & 0o100 == 0 { Mode::File } else { Mode::Executable };
             Some((mode, fs::read(&stack[0]).unwrap()))
         };
         files.extend(file.map(|file| (name.into(), file)));
@@ -241,10 +196,7 @@ fn overlay(folders: &[PathBuf]) -> Files {
 /// Bytes that do not compress.
 fn noise(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
-    blake3::Hasher::new()
-        .update(&seed.to_le_bytes())
-        .finalize_xof()
-        .fill(&mut bytes);
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
     bytes
 }
 

@@ -10,10 +10,7 @@ use crate::{Entry, RelPath};
 
 /// `PROPTEST_CASES` and `PROPTEST_RNG_SEED` widen the search.
 pub fn seeded(cases: u32) -> ProptestConfig {
-    let mut config = ProptestConfig {
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    };
+    let mut config = ProptestConfig { failure_persistence: None, ..ProptestConfig::default() };
     if std::env::var_os("PROPTEST_CASES").is_none() {
         (config.cases, config.rng_seed) = (cases, RngSeed::Fixed(1));
     }
@@ -35,14 +32,7 @@ enum Step {
 fn step() -> impl Strategy<Value = Step> {
     let path = || "(a|b|a\\.b)(/(a|b)){0,2}";
     let put = prop::sample::select(
-        &[
-            "echo 1 > $p",
-            "echo 2 > $p",
-            ": > $p",
-            "ln -s a $p",
-            "ln -s .. $p",
-            "true",
-        ][..],
+        &["echo 1 > $p", "echo 2 > $p", ": > $p", "ln -s a $p", "ln -s .. $p", "true"][..],
     );
     let change = prop::sample::select(
         &[
@@ -77,32 +67,20 @@ fn take(world: &mut World, step: &Step) {
     match step {
         Step::Put(path, script) => {
             let above: Vec<_> = Path::new(path).ancestors().skip(1).collect();
-            for folder in above
-                .into_iter()
-                .rev()
-                .skip(1)
-                .map(|folder| world.repo.0.join(folder))
-            {
+            for folder in above.into_iter().rev().skip(1).map(|folder| world.repo.0.join(folder)) {
                 _ = fs::remove_file(&folder);
                 _ = fs::create_dir(&folder);
             }
             world.repo.sh(&format!("p={path}; rm -rf $p; {script}"));
         }
         Step::Change(path, script) if is_real(Path::new(path)) => {
-            world
-                .repo
-                .sh(&format!("p={path}; if [ -f $p ]; then {script}; fi"));
+            world.repo.sh(&format!("p={path}; if [ -f $p ]; then {script}; fi"));
         }
         Step::Change(..) => {}
         Step::Git(script) => drop(world.repo.sh(script)),
         Step::Settle => settle(),
         Step::Evict => drop(
-            world
-                .store
-                .evictable()
-                .unwrap()
-                .first()
-                .map(|item| world.store.evict(item).unwrap()),
+            world.store.evictable().unwrap().first().map(|item| world.store.evict(item).unwrap()),
         ),
         Step::Restart => world.restart(),
     }

@@ -16,13 +16,7 @@ fn options(artifacts: &[&str], pull: bool) -> ApplyOptions {
     let since = SystemTime::now();
     // The kernel's clock for files lags, and an edit that follows must fall after `since`.
     std::thread::sleep(Duration::from_millis(25));
-    ApplyOptions {
-        artifacts,
-        pull,
-        into: None,
-        label: "j".into(),
-        since,
-    }
+    ApplyOptions { artifacts, pull, into: None, label: "j".into(), since }
 }
 
 impl World {
@@ -31,8 +25,7 @@ impl World {
         let (tree, _) = self.sync();
         let (job, mut archive) = (self.copy(&tree), Vec::new());
         job.sh(script);
-        tree.pack_results(&job.0, &[], &options.artifacts, options.pull, &mut archive)
-            .unwrap();
+        tree.pack_results(&job.0, &[], &options.artifacts, options.pull, &mut archive).unwrap();
         archive
     }
 
@@ -42,30 +35,19 @@ impl World {
 
     /// What happened, in a line.
     fn apply(&self, archive: &[u8], options: &ApplyOptions) -> String {
-        let Applied {
-            artifacts,
-            changed,
-            deleted,
-            conflicts,
-            refused,
-        } = self.try_apply(archive, options).unwrap();
+        let Applied { artifacts, changed, deleted, conflicts, refused } =
+            self.try_apply(archive, options).unwrap();
         let marked = |mark: &'static str, paths: Vec<RelPath>| {
             paths.into_iter().map(move |path| format!("{mark}{path}"))
         };
-        let words = marked("", artifacts)
-            .chain(marked("+", changed))
-            .chain(marked("-", deleted));
+        let words = marked("", artifacts).chain(marked("+", changed)).chain(marked("-", deleted));
         let words = words.chain(
             conflicts
                 .into_iter()
                 .map(|conflict| format!("!{}", conflict.copy.unwrap_or(conflict.path))),
         );
         words
-            .chain(
-                refused
-                    .into_iter()
-                    .map(|refused| format!("?{}", refused.path)),
-            )
+            .chain(refused.into_iter().map(|refused| format!("?{}", refused.path)))
             .collect::<Vec<_>>()
             .join(" ")
     }
@@ -85,13 +67,7 @@ fn artifacts_come_home_and_replace_those_of_earlier_jobs() {
         );
         let home = world.round_trip(&script, &options(&["./out/", "**/*.xml"], false));
         assert_eq!(home, "out/deep/a out/old sub/report.xml");
-        assert_eq!(
-            [
-                world.repo.read("out/old"),
-                world.repo.read("sub/report.xml")
-            ],
-            [round, round]
-        );
+        assert_eq!([world.repo.read("out/old"), world.repo.read("sub/report.xml")], [round, round]);
     }
 }
 
@@ -102,10 +78,8 @@ fn an_artifact_never_replaces_the_users_work() {
     world.repo.sh("echo mine | tee untracked included");
     world.options.include = vec!["included".into()];
     let options = options(&["*"], false);
-    let archive = world.pack(
-        "echo job | tee tracked untracked included meanwhile folder",
-        &options,
-    );
+    let archive =
+        world.pack("echo job | tee tracked untracked included meanwhile folder", &options);
     world.repo.sh("echo mine > meanwhile; mkdir folder");
     for _ in 0..2 {
         assert_eq!(
@@ -114,9 +88,7 @@ fn an_artifact_never_replaces_the_users_work() {
         );
     }
     assert_eq!(
-        world
-            .repo
-            .sh("cat tracked untracked included meanwhile | uniq; cat *.testbed-j | uniq"),
+        world.repo.sh("cat tracked untracked included meanwhile | uniq; cat *.testbed-j | uniq"),
         "mine\njob"
     );
 }
@@ -124,10 +96,7 @@ fn an_artifact_never_replaces_the_users_work() {
 #[test]
 fn an_artifact_that_was_edited_or_committed_since_is_the_users() {
     let world = World::new("true");
-    assert_eq!(
-        world.round_trip("echo 1 | tee a b", &options(&["?"], false)),
-        "a b"
-    );
+    assert_eq!(world.round_trip("echo 1 | tee a b", &options(&["?"], false)), "a b");
     world.repo.sh("git add a; echo mine | tee b b.testbed-j");
     assert_eq!(
         world.round_trip("echo 2 | tee a b", &options(&["?"], false)),
@@ -139,10 +108,8 @@ fn an_artifact_that_was_edited_or_committed_since_is_the_users() {
 fn shards_are_kept_apart() {
     let world = World::new("true");
     for shard in ["1", "2"] {
-        let options = ApplyOptions {
-            into: Some(format!("shards/{shard}")),
-            ..options(&["*.xml"], false)
-        };
+        let options =
+            ApplyOptions { into: Some(format!("shards/{shard}")), ..options(&["*.xml"], false) };
         assert_eq!(
             world.round_trip(&format!("echo {shard} > a.xml"), &options),
             format!("shards/{shard}/a.xml")
@@ -162,39 +129,22 @@ fn pull_applies_every_kind_of_change() {
         world.round_trip(script, &options(&[], true)),
         "+edit +file/a +folder +mode +new -file -folder/a -gone/deep/a"
     );
-    assert_eq!(
-        world.repo.names(),
-        ".gitignore edit file/a folder mode new same"
-    );
-    assert_eq!(
-        world
-            .repo
-            .sh("cat edit; test -x mode; ls -l edit | cut -c1-10"),
-        "y\n-rw-------"
-    );
+    assert_eq!(world.repo.names(), ".gitignore edit file/a folder mode new same");
+    assert_eq!(world.repo.sh("cat edit; test -x mode; ls -l edit | cut -c1-10"), "y\n-rw-------");
 }
 
 #[test]
 fn pull_keeps_both_where_the_user_edited_meanwhile() {
     let world = World::new("echo x | tee both agreed deleted-there deleted-here");
     let options = options(&[], true);
-    let archive = world.pack(
-        "echo job | tee both agreed deleted-here new; rm deleted-there",
-        &options,
-    );
-    world
-        .repo
-        .sh("echo mine | tee both deleted-there new; echo job > agreed; rm deleted-here");
+    let archive =
+        world.pack("echo job | tee both agreed deleted-here new; rm deleted-there", &options);
+    world.repo.sh("echo mine | tee both deleted-there new; echo job > agreed; rm deleted-here");
     assert_eq!(
         world.apply(&archive, &options),
         "!both.testbed-j !deleted-here.testbed-j !new.testbed-j !deleted-there"
     );
-    assert_eq!(
-        world
-            .repo
-            .sh("cat both deleted-there new | uniq; test ! -e deleted-here"),
-        "mine"
-    );
+    assert_eq!(world.repo.sh("cat both deleted-there new | uniq; test ! -e deleted-here"), "mine");
 }
 
 #[test]
@@ -212,14 +162,7 @@ fn the_layer_stays_on_the_box() {
         (options(&["node_modules/**"], false), "node_modules/dist/a"),
     ] {
         let mut archive = Vec::new();
-        tree.pack_results(
-            &job.0,
-            &layers,
-            &options.artifacts,
-            options.pull,
-            &mut archive,
-        )
-        .unwrap();
+        tree.pack_results(&job.0, &layers, &options.artifacts, options.pull, &mut archive).unwrap();
         assert_eq!(world.apply(&archive, &options), home);
     }
 }
@@ -227,11 +170,7 @@ fn the_layer_stays_on_the_box() {
 #[test]
 fn a_report_that_was_sent_is_an_artifact_only_if_the_job_writes_it_again() {
     let world = World::new("true");
-    for (script, home) in [
-        ("echo 1 > a.xml", "a.xml"),
-        ("echo 1 > a.xml", "a.xml"),
-        ("true", ""),
-    ] {
+    for (script, home) in [("echo 1 > a.xml", "a.xml"), ("echo 1 > a.xml", "a.xml"), ("true", "")] {
         assert_eq!(world.round_trip(script, &options(&["*.xml"], false)), home);
     }
 }
@@ -242,10 +181,7 @@ fn a_moved_file_is_written_before_it_is_deleted_also_in_a_new_repository() {
     world.repo.write("a", noise(0, 1_500_000));
     let options = options(&[], true);
     let archive = world.pack("git init -q sub; mv a sub/a", &options);
-    assert_fails(
-        world.try_apply(&archive[..archive.len() - 1], &options),
-        "sub/a",
-    );
+    assert_fails(world.try_apply(&archive[..archive.len() - 1], &options), "sub/a");
     assert!(world.repo.0.join("a").exists());
     assert_eq!(world.apply(&archive, &options), "+sub/a -a");
 }
@@ -262,12 +198,7 @@ fn a_job_can_neither_read_the_box_nor_write_outside_the_worktree() {
         world.round_trip(script, &options(&["**"], true)),
         "-src/a ?leak ?linked/a ?src ?testbed.toml"
     );
-    assert_eq!(
-        world
-            .repo
-            .sh("ls ../outside; cat ../outside/a testbed.toml"),
-        "a\nsecret\nx"
-    );
+    assert_eq!(world.repo.sh("ls ../outside; cat ../outside/a testbed.toml"), "a\nsecret\nx");
     assert_eq!(world.repo.names(), ".gitignore linked testbed.toml");
 }
 
@@ -319,28 +250,13 @@ fn archive(format: u32, records: &[(&str, Purpose, Option<Mode>)], hash_of: &[u8
 #[test]
 fn a_damaged_or_unasked_result_changes_nothing() {
     let world = World::new("echo x > a");
-    let (pull, change) = (
-        options(&[], true),
-        [("a", Purpose::Source, Some(Mode::File))],
-    );
+    let (pull, change) = (options(&[], true), [("a", Purpose::Source, Some(Mode::File))]);
     let whole = archive(FORMAT, &change, b"..");
-    assert_fails(
-        world.try_apply(&archive(FORMAT, &change, b"other"), &pull),
-        "a: it was damaged",
-    );
-    assert_fails(
-        world.try_apply(&archive(FORMAT + 1, &change, b".."), &pull),
-        "format 2",
-    );
-    assert_fails(
-        world.try_apply(&whole[..whole.len() - 1], &pull),
-        "applying the job's results",
-    );
-    let unasked = [
-        change[0],
-        ("a", Purpose::Artifact, None),
-        ("b\x1b", Purpose::Artifact, Some(Mode::File)),
-    ];
+    assert_fails(world.try_apply(&archive(FORMAT, &change, b"other"), &pull), "a: it was damaged");
+    assert_fails(world.try_apply(&archive(FORMAT + 1, &change, b".."), &pull), "format 2");
+    assert_fails(world.try_apply(&whole[..whole.len() - 1], &pull), "applying the job's results");
+    let unasked =
+        [change[0], ("a", Purpose::Artifact, None), ("b\x1b", Purpose::Artifact, Some(Mode::File))];
     assert_eq!(
         world.apply(&archive(FORMAT, &unasked, b".."), &options(&["a"], false)),
         "?a ?a ?b\\u{1b}"

@@ -15,10 +15,7 @@ fn stored_bytes(world: &World) -> u64 {
     let files = walkdir::WalkDir::new(world.path("store"))
         .into_iter()
         .map(|file| file.unwrap().metadata().unwrap());
-    files
-        .filter(|file| file.is_file())
-        .map(|file| file.len())
-        .sum()
+    files.filter(|file| file.is_file()).map(|file| file.len()).sum()
 }
 
 fn layer(world: &World, script: &str) -> [PathBuf; 1] {
@@ -34,10 +31,7 @@ fn a_warm_stage_writes_only_the_edit() {
     world.repo.sh("echo y > src/a; rm -r gone");
     let second = world.stage(&world.sync().0, &[]);
     assert_eq!(second[1..], first[1..]);
-    assert_eq!(
-        Repo(second[0].clone()).sh("find . | sort"),
-        ".\n./gone\n./src\n./src/a"
-    );
+    assert_eq!(Repo(second[0].clone()).sh("find . | sort"), ".\n./gone\n./src\n./src/a");
 }
 
 #[test]
@@ -53,10 +47,7 @@ fn a_large_difference_gets_a_seed_of_its_own_afterwards() {
     };
     assert_eq!(upper_after_maintenance("touch $(seq 200)"), 200);
     assert_eq!(upper_after_maintenance("echo y > a"), 0);
-    assert_eq!(
-        upper_after_maintenance("head -c 14000000 /dev/zero > big"),
-        0
-    );
+    assert_eq!(upper_after_maintenance("head -c 14000000 /dev/zero > big"), 0);
     assert_eq!(world.job().sh("git status --short -uno"), " M a");
 }
 
@@ -69,13 +60,8 @@ fn seeds_and_what_was_made_for_them_stay_few() {
         big.set_len(13_500_000 + round).unwrap();
         world.sync().0.maintain().unwrap();
     }
-    let count = |folders| {
-        world
-            .repo
-            .sh(&format!("ls ../store/projects/*/{folders}"))
-            .lines()
-            .count()
-    };
+    let count =
+        |folders| world.repo.sh(&format!("ls ../store/projects/*/{folders}")).lines().count();
     assert_eq!([count("seeds"), count("histories/*/over")], [6, 6]);
 }
 
@@ -115,8 +101,7 @@ fn set_up_gets_only_the_chosen_files() {
     let world = World::new("mkdir a ab; echo x | tee a/in a/out ab/in");
     let (tree, _) = world.sync();
     let folder = Repo(world.empty_folder());
-    tree.copy_only(&folder.0, |entry| entry.path.as_path().ends_with("in"))
-        .unwrap();
+    tree.copy_only(&folder.0, |entry| entry.path.as_path().ends_with("in")).unwrap();
     assert_eq!(folder.sh("find . -type f | sort"), "./a/in\n./ab/in");
     assert_eq!([tree.under("a/").count(), tree.under("").count()], [2, 3]);
     assert_eq!(tree.read("a").unwrap(), None);
@@ -126,16 +111,9 @@ fn set_up_gets_only_the_chosen_files() {
 fn a_workspace_belongs_to_the_job() {
     let mut world = World::new("mkdir a; echo x > a/b; ln -s b a/c");
     let me = world.folder.path().metadata().unwrap();
-    let owner = if me.uid() == 0 {
-        (1234, 4321)
-    } else {
-        (me.uid(), me.gid())
-    };
+    let owner = if me.uid() == 0 { (1234, 4321) } else { (me.uid(), me.gid()) };
     world.store = Store::open(&world.path("store"), Some(owner)).unwrap();
-    for entry in walkdir::WalkDir::new(world.job().0)
-        .into_iter()
-        .map(Result::unwrap)
-    {
+    for entry in walkdir::WalkDir::new(world.job().0).into_iter().map(Result::unwrap) {
         let found = entry.metadata().unwrap();
         let is_pack = entry.path().parent().unwrap().ends_with("objects/pack");
         assert!(is_pack || (found.uid(), found.gid()) == owner, "{entry:?}");
@@ -152,10 +130,7 @@ fn eviction_spares_what_a_job_uses_also_after_a_restart() {
     let staged = world.stage(&tree, &[]);
     tree.save(&world.path("saved")).unwrap();
     evict_all(&world);
-    assert!(
-        stored_bytes(&world) < 100_000,
-        "content that nothing uses is gone"
-    );
+    assert!(stored_bytes(&world) < 100_000, "content that nothing uses is gone");
 
     drop(tree);
     world.restart();

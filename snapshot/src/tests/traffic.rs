@@ -12,10 +12,9 @@ const BOUND: u64 = 20_000;
 fn large() -> World {
     let world = World::unborn("");
     for seed in 0..1200 {
-        world.repo.write(
-            &format!("flat/{}", hex::encode(noise(seed, 30))),
-            format!("{}\n", seed % 7),
-        );
+        world
+            .repo
+            .write(&format!("flat/{}", hex::encode(noise(seed, 30))), format!("{}\n", seed % 7));
     }
     world.repo.write("big", noise(0, 300_000));
     world.repo.commit("echo x > a");
@@ -26,9 +25,7 @@ fn large() -> World {
 fn only_what_the_box_lacks_is_sent() {
     let mut world = large();
     world.repo.sh("git worktree add -qb side ../second");
-    let pack = world
-        .repo
-        .sh("echo HEAD | git pack-objects --revs --stdout -q | wc -c");
+    let pack = world.repo.sh("echo HEAD | git pack-objects --revs --stdout -q | wc -c");
     let cold = world.sync().1;
     assert!(
         cold.bytes < pack.trim().parse::<u64>().unwrap() + 5000,
@@ -39,21 +36,14 @@ fn only_what_the_box_lacks_is_sent() {
     let cheap = |world: &World, script: &str, turns: u32| {
         world.repo.sh(script);
         let sent = world.sync().1;
-        assert!(
-            sent.bytes < BOUND && sent.turns <= turns,
-            "{script}: {sent:?}"
-        );
+        assert!(sent.bytes < BOUND && sent.turns <= turns, "{script}: {sent:?}");
     };
     cheap(&world, "true", 1);
     cheap(&world, "echo y > a", 1);
     cheap(&world, "echo new > flat/7", 1);
     cheap(&world, "rm flat/7", 1);
     cheap(&world, "mv big moved", 1);
-    cheap(
-        &world,
-        "echo new > flat/8; git add -A; git commit -qm more",
-        2,
-    );
+    cheap(&world, "echo new > flat/8; git add -A; git commit -qm more", 2);
     world.restart();
     cheap(&world, "echo z > a", 1);
 
@@ -63,9 +53,7 @@ fn only_what_the_box_lacks_is_sent() {
 
     // From a machine that has never scanned it.
     fs::remove_dir_all(world.path("state")).unwrap();
-    let sent = world
-        .send(&world.try_scan(&Repo(world.path("second"))).unwrap())
-        .1;
+    let sent = world.send(&world.try_scan(&Repo(world.path("second"))).unwrap()).1;
     assert!(sent.bytes < 1000, "{sent:?}");
 }
 
@@ -85,31 +73,21 @@ fn an_edit_changes_few_nodes_whatever_the_shape() {
     type Name = fn(u64) -> String;
     let shapes: [(u64, Name); 3] = [
         (20_000, |n| format!("flat/{n:06}")),
-        (3000, |n| {
-            format!("{}{n:04}", "deep/".repeat(n as usize % 40))
-        }),
+        (3000, |n| format!("{}{n:04}", "deep/".repeat(n as usize % 40))),
         (2000, |n| hex::encode(noise(n, 120))),
     ];
     for (count, name) in shapes {
-        let mut entries: Vec<_> = (0..count)
-            .map(|n| Entry::folder(RelPath::new(name(n)).unwrap()))
-            .collect();
+        let mut entries: Vec<_> =
+            (0..count).map(|n| Entry::folder(RelPath::new(name(n)).unwrap())).collect();
         entries.sort_by(|a, b| a.path.cmp(&b.path));
         let tree = Node::build(entries.clone()).unwrap();
         let known: HashSet<_> = tree.nodes().iter().map(|node| node.id).collect();
         for gone in [0, entries.len() / 3, entries.len() - 1] {
             let rest = [&entries[..gone], &entries[gone + 1..]].concat();
             let edited = Node::build(rest).unwrap();
-            let new = edited
-                .nodes()
-                .into_iter()
-                .filter(|node| !known.contains(&node.id));
+            let new = edited.nodes().into_iter().filter(|node| !known.contains(&node.id));
             let bytes: usize = new.map(|node| node.body.encode().len()).sum();
-            assert!(
-                bytes < 12_000,
-                "{bytes} bytes without {}",
-                entries[gone].path
-            );
+            assert!(bytes < 12_000, "{bytes} bytes without {}", entries[gone].path);
         }
     }
 }

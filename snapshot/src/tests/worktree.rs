@@ -12,20 +12,9 @@ fn git_chooses_the_files() {
          mkdir out; echo b > out/forced; git add -f out/forced; echo c > gone",
     );
     world.repo.sh("echo x | tee dist/built .env .env.test out/more new local; echo local >> .git/info/exclude; rm gone; mkfifo pipe");
-    assert_eq!(
-        world.job().names(),
-        ".gitignore dist/tracked new out/forced"
-    );
-    world.options.include = vec![
-        "/.env.test".into(),
-        "out".into(),
-        "new".into(),
-        "**/none".into(),
-    ];
-    assert_eq!(
-        world.job().names(),
-        ".env.test .gitignore dist/tracked new out/forced out/more"
-    );
+    assert_eq!(world.job().names(), ".gitignore dist/tracked new out/forced");
+    world.options.include = vec!["/.env.test".into(), "out".into(), "new".into(), "**/none".into()];
+    assert_eq!(world.job().names(), ".env.test .gitignore dist/tracked new out/forced out/more");
 }
 
 #[test]
@@ -33,16 +22,11 @@ fn a_rewrite_that_keeps_size_and_mtime_is_seen() {
     let world = World::new("echo one > a");
     settle();
     world.sync();
-    world
-        .repo
-        .sh("cp -p a ../old; echo two > a; touch -r ../old a");
+    world.repo.sh("cp -p a ../old; echo two > a; touch -r ../old a");
     assert_eq!(world.job().read("a"), "two");
     for round in 0..10 {
         world.repo.write("a", format!("{round:03}\n"));
-        assert_eq!(
-            world.sync().0.read("a").unwrap().unwrap(),
-            format!("{round:03}\n").as_bytes()
-        );
+        assert_eq!(world.sync().0.read("a").unwrap().unwrap(), format!("{round:03}\n").as_bytes());
     }
 }
 
@@ -72,10 +56,7 @@ fn a_sparse_checkout_gives_the_files_on_disk() {
     world.stage(&world.sync().0, &[]);
     world.repo.sh("git sparse-checkout set in");
     for _ in 0..2 {
-        assert_eq!(
-            names(&overlay(&world.stage(&world.sync().0, &[]))),
-            "in/a top"
-        );
+        assert_eq!(names(&overlay(&world.stage(&world.sync().0, &[]))), "in/a top");
     }
     world.repo.sh("git sparse-checkout disable");
     assert_eq!(world.job().names(), "in/a out/b top");
@@ -87,20 +68,13 @@ fn submodules_and_inner_repositories_are_sent_as_they_are() {
         "git init -q ../lib; (cd ../lib; echo old > a; echo log > .gitignore; git add .; git commit -qm lib)
          git -c protocol.file.allow=always submodule -q add ../lib lib",
     );
-    world
-        .repo
-        .sh("echo new | tee lib/a lib/b lib/log; git init -q inner; echo c > inner/c");
+    world.repo.sh("echo new | tee lib/a lib/b lib/log; git init -q inner; echo c > inner/c");
     let job = world.job();
-    assert_eq!(
-        job.names(),
-        ".gitmodules inner/c lib/.gitignore lib/a lib/b"
-    );
+    assert_eq!(job.names(), ".gitmodules inner/c lib/.gitignore lib/a lib/b");
     assert_eq!(job.read("lib/a"), "new");
     assert_eq!(job.sh("git status --short"), "?? inner/");
 
-    world
-        .repo
-        .sh("rm -rf inner; git submodule -q deinit -f lib");
+    world.repo.sh("rm -rf inner; git submodule -q deinit -f lib");
     let job = world.job();
     assert_eq!(job.files(), world.repo.files());
     assert_eq!(job.sh("git status --short"), "");
@@ -119,10 +93,7 @@ fn the_bytes_on_disk_are_sent_whatever_filters_git_has() {
         "git config core.autocrlf true; git config filter.lfs.clean 'sed s/real/pointer/'
          echo '*.bin filter=lfs' > .gitattributes; echo real > a.bin; printf 'x\\r\\n' > a.txt",
     );
-    assert_eq!(
-        world.repo.sh("git show HEAD:a.bin HEAD:a.txt"),
-        "pointer\nx"
-    );
+    assert_eq!(world.repo.sh("git show HEAD:a.bin HEAD:a.txt"), "pointer\nx");
     assert_eq!(world.job().files(), world.repo.files());
 }
 
@@ -160,9 +131,7 @@ fn odd_names_arrive() {
         world.repo.sh("echo x > \"$(printf 'not\\377utf8')\"");
     }
     assert_eq!(world.job().files(), world.repo.files());
-    world
-        .repo
-        .commit("rm git~1; : > empty; ln -s nowhere dangling");
+    world.repo.commit("rm git~1; : > empty; ln -s nowhere dangling");
     let job = world.job();
     assert_eq!(job.files(), world.repo.files());
     assert_eq!(job.sh("git status --short"), "");
@@ -182,10 +151,7 @@ fn a_file_that_keeps_changing_is_never_sent_torn() {
     let world = World::new("true");
     const SIZE: usize = 4 << 20;
     world.repo.write("busy", vec![0; SIZE]);
-    let file = fs::File::options()
-        .write(true)
-        .open(world.repo.0.join("busy"))
-        .unwrap();
+    let file = fs::File::options().write(true).open(world.repo.0.join("busy")).unwrap();
     let done = AtomicBool::new(false);
     let scanned = std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -213,22 +179,15 @@ fn a_file_that_keeps_changing_is_never_sent_torn() {
 #[test]
 fn a_snapshot_outlasts_edits_and_other_scans() {
     let world = World::new("echo committed | tee clean edited staged");
-    world
-        .repo
-        .sh("echo s > staged; git add staged; echo u > untracked; ln -s u link");
+    world.repo.sh("echo s > staged; git add staged; echo u > untracked; ln -s u link");
     world.repo.write("edited", noise(1, 100_000));
     let (expected, snapshot) = (world.repo.files(), world.scan());
     let uncommitted = snapshot.uncommitted().unwrap();
-    let uncommitted: Vec<_> = uncommitted
-        .iter()
-        .map(|entry| entry.path.to_string())
-        .collect();
+    let uncommitted: Vec<_> = uncommitted.iter().map(|entry| entry.path.to_string()).collect();
     assert_eq!(uncommitted, ["edited", "link", "staged", "untracked"]);
     snapshot.save(&world.path("saved")).unwrap();
 
-    world
-        .repo
-        .commit("echo later | tee clean edited staged; rm untracked link");
+    world.repo.commit("echo later | tee clean edited staged; rm untracked link");
     world.scan();
     world.scan();
     assert_eq!(world.copy(&world.send(&snapshot).0).files(), expected);
@@ -241,11 +200,7 @@ fn a_snapshot_outlasts_edits_and_other_scans() {
             break;
         }
     }
-    assert_eq!(
-        world.repo.sh("find ../state -path '*frozen/*'"),
-        "",
-        "unused copies are removed"
-    );
+    assert_eq!(world.repo.sh("find ../state -path '*frozen/*'"), "", "unused copies are removed");
     let other_box = World::unborn("");
     let (tree, _) = other_box.send(&Snapshot::load(&world.path("saved")).unwrap());
     assert_eq!(other_box.copy(&tree).files(), expected);
@@ -257,9 +212,7 @@ fn damaged_state_costs_at_most_one_run() {
     world.repo.write("new", "text");
     settle();
     world.scan();
-    world
-        .repo
-        .sh("for copy in ../state/scans/*/frozen/*; do echo txt > $copy; done");
+    world.repo.sh("for copy in ../state/scans/*/frozen/*; do echo txt > $copy; done");
     assert_fails(
         world.try_send(&world.scan()).1,
         "sending new: its content at the time of the call",
@@ -274,14 +227,9 @@ fn twenty_runs_at_once_are_right_and_touch_nothing() {
     let world = World::new("echo x | tee a b c");
     world.repo.sh("echo y | tee a new; touch b");
     let fingerprint = || {
-        let entries = walkdir::WalkDir::new(&world.repo.0)
-            .sort_by_file_name()
-            .into_iter();
+        let entries = walkdir::WalkDir::new(&world.repo.0).sort_by_file_name().into_iter();
         let stamp = |entry: walkdir::DirEntry| {
-            (
-                entry.metadata().unwrap().modified().unwrap(),
-                entry.into_path(),
-            )
+            (entry.metadata().unwrap().modified().unwrap(), entry.into_path())
         };
         entries.map(Result::unwrap).map(stamp).collect::<Vec<_>>()
     };
@@ -289,10 +237,7 @@ fn twenty_runs_at_once_are_right_and_touch_nothing() {
     std::thread::scope(|scope| {
         for _ in 0..20 {
             scope.spawn(|| {
-                assert_eq!(
-                    overlay(&world.stage(&world.sync().0, &[])),
-                    world.repo.files()
-                )
+                assert_eq!(overlay(&world.stage(&world.sync().0, &[])), world.repo.files())
             });
         }
     });
@@ -303,11 +248,7 @@ fn twenty_runs_at_once_are_right_and_touch_nothing() {
 fn state_inside_the_worktree_is_not_sent() {
     let world = World::new("echo x > a");
     let worktree = Worktree::discover(&world.repo.0).unwrap();
-    let scan = || {
-        worktree
-            .scan(&world.repo.0.join("state"), &world.options)
-            .unwrap()
-    };
+    let scan = || worktree.scan(&world.repo.0.join("state"), &world.options).unwrap();
     scan();
     assert_eq!((scan().files(), scan().bytes()), (1, 2));
 }
@@ -317,26 +258,16 @@ fn a_worktree_is_found_from_any_folder_in_it() {
     let world = World::new("mkdir -p a/b; echo x > a/b/c");
     world.repo.sh("git worktree add -q ../second");
     let find = |path: PathBuf| Worktree::discover(&path);
-    let (main, inner) = (
-        find(world.repo.0.clone()).unwrap(),
-        find(world.repo.0.join("a/b")).unwrap(),
-    );
+    let (main, inner) =
+        (find(world.repo.0.clone()).unwrap(), find(world.repo.0.join("a/b")).unwrap());
     let second = find(world.path("second/a")).unwrap();
     assert_eq!((inner.root(), inner.id()), (main.root(), main.id()));
-    assert_eq!(
-        [main.subfolder(), inner.subfolder()],
-        ["", "a/b"].map(Path::new)
-    );
+    assert_eq!([main.subfolder(), inner.subfolder()], ["", "a/b"].map(Path::new));
     assert_ne!(second.id(), main.id());
     assert_eq!(second.default_project().as_str(), "a répo");
-    world
-        .repo
-        .sh("git remote add origin git@example.com:acme/shop.git");
+    world.repo.sh("git remote add origin git@example.com:acme/shop.git");
     assert_eq!(
-        find(world.path("second"))
-            .unwrap()
-            .default_project()
-            .as_str(),
+        find(world.path("second")).unwrap().default_project().as_str(),
         "example.com/acme/shop"
     );
     assert_fails(find(world.repo.0.join(".git")), "is not in a git worktree");
@@ -347,7 +278,6 @@ fn a_worktree_is_found_from_any_folder_in_it() {
 fn a_worktree_past_a_limit_is_refused_before_it_is_read() {
     let world = World::new("true");
     let huge = fs::File::create(world.repo.0.join("huge")).unwrap();
-    huge.set_len(testbed_protocol::limits::TREE_BYTES + 1)
-        .unwrap();
+    huge.set_len(testbed_protocol::limits::TREE_BYTES + 1).unwrap();
     assert_fails(world.try_scan(&world.repo), "more than the limit of 50 GiB");
 }

@@ -55,11 +55,7 @@ impl Emulator {
             assert!(process.is_running(), "{process}");
             Some(listening.captures(&process.stderr())?[1].to_owned())
         });
-        Self {
-            url,
-            _process: process,
-            _folder: folder,
-        }
+        Self { url, _process: process, _folder: folder }
     }
 }
 
@@ -74,9 +70,7 @@ pub fn credentials(endpoint: &str, principal: &str) -> BTreeMap<String, String> 
         ("AWS_ALLOW_HTTP", "true"),
         ("AWS_EC2_METADATA_DISABLED", "true"),
     ];
-    variables
-        .map(|(name, value)| (name.into(), value.into()))
-        .into()
+    variables.map(|(name, value)| (name.into(), value.into())).into()
 }
 
 pub struct Cloud {
@@ -101,11 +95,7 @@ impl Cloud {
             functions: Default::default(),
             denied: Default::default(),
         });
-        let address = serve(
-            Router::new()
-                .fallback(edge::answer)
-                .with_state(Arc::downgrade(&edge)),
-        );
+        let address = serve(Router::new().fallback(edge::answer).with_state(Arc::downgrade(&edge)));
         let cloud = Self {
             stack: Stack::new(parameters),
             endpoint: format!("http://{address}"),
@@ -118,11 +108,7 @@ impl Cloud {
             let role = text(&cloud.stack.get(id)["Role"]).replace(".Arn", "");
             let mut environment = cloud.stack.environment(id);
             environment.extend(credentials(&cloud.endpoint, &role));
-            environment.extend(
-                extra
-                    .iter()
-                    .map(|&(name, value)| (name.into(), value.into())),
-            );
+            environment.extend(extra.iter().map(|&(name, value)| (name.into(), value.into())));
             let binary = text(&cloud.stack.resources[id]["Metadata"]["BuildProperties"]["Binary"]);
             (id, Function::start(&binary, &environment))
         });
@@ -133,31 +119,18 @@ impl Cloud {
     fn create_resources(&self) {
         let mut table = self.stack.get("Table").clone();
         table["TableName"] = "Table".into();
-        table
-            .as_object_mut()
-            .unwrap()
-            .remove("TimeToLiveSpecification");
+        table.as_object_mut().unwrap().remove("TimeToLiveSpecification");
         self.json("dynamodb", "DynamoDB_20120810.CreateTable", table);
 
         let location = format!(
             "<CreateBucketConfiguration><LocationConstraint>{REGION}</LocationConstraint></CreateBucketConfiguration>"
         );
-        self.admin(
-            "s3",
-            self.edge
-                .http
-                .put(format!("{}/bucket", self.edge.others))
-                .body(location),
-        );
+        self.admin("s3", self.edge.http.put(format!("{}/bucket", self.edge.others)).body(location));
 
         let variables = self.stack.environment("FallbackFunction");
         for (variable, kind, value) in [
             ("TESTBED_IMAGE_PARAMETER", "String", AMI),
-            (
-                "TESTBED_GITHUB_TOKEN_PARAMETER",
-                "SecureString",
-                GITHUB_TOKEN,
-            ),
+            ("TESTBED_GITHUB_TOKEN_PARAMETER", "SecureString", GITHUB_TOKEN),
         ] {
             self.json(
                 "ssm",
@@ -168,15 +141,9 @@ impl Cloud {
 
         self.autoscaling(&format!("CreateLaunchConfiguration&LaunchConfigurationName=box&ImageId={AMI}&InstanceType=c6i.2xlarge"));
         for group in self.stack.all("AutoScaling::AutoScalingGroup") {
-            let keys = [
-                "AutoScalingGroupName",
-                "MinSize",
-                "MaxSize",
-                "NewInstancesProtectedFromScaleIn",
-            ];
-            let settings = keys
-                .map(|key| format!("{key}={}", text(&group[key])))
-                .join("&");
+            let keys =
+                ["AutoScalingGroupName", "MinSize", "MaxSize", "NewInstancesProtectedFromScaleIn"];
+            let settings = keys.map(|key| format!("{key}={}", text(&group[key]))).join("&");
             self.autoscaling(&format!("CreateAutoScalingGroup&{settings}&LaunchConfigurationName=box&AvailabilityZones.member.1={REGION}a"));
         }
     }
@@ -192,11 +159,7 @@ impl Cloud {
 
     /// `name` is a function's logical id, perhaps with `:ALIAS`.
     pub fn invoke(&self, name: &str, event: Value) -> Result<Value, Value> {
-        RUNTIME.block_on(
-            self.edge
-                .function(name.split(':').next().unwrap())
-                .invoke(name, event),
-        )
+        RUNTIME.block_on(self.edge.function(name.split(':').next().unwrap()).invoke(name, event))
     }
 
     pub fn tick(&self) {
@@ -218,17 +181,11 @@ impl Cloud {
     }
 
     pub fn json(&self, service: &str, target: &str, body: Value) -> String {
-        let emulator = if service == "dynamodb" {
-            &self.edge.dynamodb
-        } else {
-            &self.edge.others
-        };
+        let emulator = if service == "dynamodb" { &self.edge.dynamodb } else { &self.edge.others };
         let request = self.edge.http.post(emulator).header("x-amz-target", target);
         self.admin(
             service,
-            request
-                .header("content-type", "application/x-amz-json-1.1")
-                .body(body.to_string()),
+            request.header("content-type", "application/x-amz-json-1.1").body(body.to_string()),
         )
     }
 
@@ -262,10 +219,7 @@ impl Drop for Cloud {
     fn drop(&mut self) {
         let denied = self.edge.denied.lock().unwrap().clone();
         if !std::thread::panicking() {
-            return assert_eq!(
-                denied, [""; 0],
-                "calls that the IAM simulation does not cover"
-            );
+            return assert_eq!(denied, [""; 0], "calls that the IAM simulation does not cover");
         }
         eprintln!("denied: {denied:?}");
         for (id, function) in self.edge.functions.get().into_iter().flatten() {

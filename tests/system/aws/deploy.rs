@@ -34,17 +34,9 @@ fn a_deploy_shows_its_changes_and_cost_asks_and_prints_the_endpoint() {
             format!("name = 'testbed'\nregion = 'eu-west-1'\nparameters = {{ {parameters} }}"),
         )
         .unwrap();
-        let xtask = world
-            .program(lab::var("TESTBED_XTASK"))
-            .env("PATH", &path)
-            .stdin(answer);
+        let xtask = world.program(lab::var("TESTBED_XTASK")).env("PATH", &path).stdin(answer);
         xtask
-            .args([
-                "deploy",
-                "--prebuilt",
-                &lab::var("TESTBED_LAMBDAS"),
-                "--config",
-            ])
+            .args(["deploy", "--prebuilt", &lab::var("TESTBED_LAMBDAS"), "--config"])
             .args([&config])
             .output()
     };
@@ -57,20 +49,12 @@ fn a_deploy_shows_its_changes_and_cost_asks_and_prints_the_endpoint() {
         .says("Add     HeavyGroup")
         .says("2236.72")
         .says("not deployed");
-    assert_eq!(
-        aws("dynamodb list-tables")["TableNames"],
-        serde_json::json!([])
-    );
+    assert_eq!(aws("dynamodb list-tables")["TableNames"], serde_json::json!([]));
 
     let first = deploy(2, "y\n");
     assert!(!first.stderr.contains("uploading"), "{first}");
     let line: toml::Table = first.says("CallerPolicy").ok().parse().unwrap();
-    assert!(
-        line["endpoint"]
-            .as_str()
-            .unwrap()
-            .contains(".execute-api.eu-west-1.")
-    );
+    assert!(line["endpoint"].as_str().unwrap().contains(".execute-api.eu-west-1."));
     let heavy =
         aws("autoscaling describe-auto-scaling-groups --auto-scaling-group-names testbed-heavy");
     assert_eq!(heavy["AutoScalingGroups"][0]["MaxSize"], 2);

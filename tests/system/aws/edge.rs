@@ -36,10 +36,7 @@ impl Edge {
         let mut calls = super::iam::calls(role).into_iter();
         let allowed = calls.any(|(known, on)| known == action && on.contains(resource));
         if !allowed {
-            self.denied
-                .lock()
-                .unwrap()
-                .push(format!("{role}: {action} {resource}"));
+            self.denied.lock().unwrap().push(format!("{role}: {action} {resource}"));
         }
         allowed
     }
@@ -59,40 +56,25 @@ pub async fn answer(
 
 async fn route(edge: Arc<Edge>, head: Parts, body: Bytes) -> Response {
     let signature = head.headers["authorization"].to_str().unwrap();
-    let scope: Vec<&str> = signature
-        .split(['=', ','])
-        .nth(1)
-        .unwrap()
-        .split('/')
-        .collect();
+    let scope: Vec<&str> = signature.split(['=', ',']).nth(1).unwrap().split('/').collect();
     let (role, session) = scope[0].split_once('.').unwrap_or((scope[0], "session"));
     let path = head.uri.path().replace("%3A", ":");
     match scope[3] {
         "execute-api" => {
             let prefix = path.split('/').nth(1).unwrap();
             if edge.allows(role, "execute-api:Invoke", &format!("/POST/{prefix}/")) {
-                let function = if prefix == "fallback" {
-                    "FallbackFunction"
-                } else {
-                    "ApiFunction"
-                };
+                let function =
+                    if prefix == "fallback" { "FallbackFunction" } else { "ApiFunction" };
                 let event = gateway_event(&format!("{role}/{session}"), &head, &body);
                 return gateway_response(edge.function(function).invoke(function, event).await);
             }
         }
         "lambda" => {
-            let name = path
-                .split_once(":function:")
-                .unwrap()
-                .1
-                .trim_end_matches("/invocations");
+            let name = path.split_once(":function:").unwrap().1.trim_end_matches("/invocations");
             if edge.allows(role, "lambda:InvokeFunction", name) {
                 let function = edge.function(name.split(':').next().unwrap());
                 // A failure comes with a 200 too.
-                return match function
-                    .invoke(name, serde_json::from_slice(&body).unwrap())
-                    .await
-                {
+                return match function.invoke(name, serde_json::from_slice(&body).unwrap()).await {
                     Ok(answer) => Json(answer).into_response(),
                     Err(error) => {
                         ([("x-amz-function-error", "Unhandled")], Json(error)).into_response()
@@ -103,42 +85,21 @@ async fn route(edge: Arc<Edge>, head: Parts, body: Bytes) -> Response {
         service => {
             let allowed = |action: &String| edge.allows(role, &format!("{service}:{action}"), "");
             if actions(service, &head, &body).iter().all(allowed) {
-                let emulator = if service == "dynamodb" {
-                    &edge.dynamodb
-                } else {
-                    &edge.others
-                };
-                let onward = edge
-                    .http
-                    .request(head.method, format!("{emulator}{}", head.uri));
-                let reply = onward
-                    .headers(head.headers)
-                    .body(body)
-                    .send()
-                    .await
-                    .unwrap();
-                return (
-                    reply.status(),
-                    reply.headers().clone(),
-                    reply.bytes().await.unwrap(),
-                )
+                let emulator = if service == "dynamodb" { &edge.dynamodb } else { &edge.others };
+                let onward = edge.http.request(head.method, format!("{emulator}{}", head.uri));
+                let reply = onward.headers(head.headers).body(body).send().await.unwrap();
+                return (reply.status(), reply.headers().clone(), reply.bytes().await.unwrap())
                     .into_response();
             }
         }
     }
-    (
-        StatusCode::FORBIDDEN,
-        Json(json!({ "message": "Forbidden" })),
-    )
-        .into_response()
+    (StatusCode::FORBIDDEN, Json(json!({ "message": "Forbidden" }))).into_response()
 }
 
 /// The IAM actions that a request needs.
 fn actions(service: &str, head: &Parts, body: &[u8]) -> Vec<String> {
-    let target = head
-        .headers
-        .get("x-amz-target")
-        .and_then(|target| target.to_str().ok()?.split_once('.'));
+    let target =
+        head.headers.get("x-amz-target").and_then(|target| target.to_str().ok()?.split_once('.'));
     match (service, target) {
         (_, Some((_, "TransactWriteItems"))) => {
             let request: Value = serde_json::from_slice(body).unwrap();
@@ -164,9 +125,8 @@ fn actions(service: &str, head: &Parts, body: &[u8]) -> Vec<String> {
 /// `session` is `ROLE/NAME`.
 pub fn gateway_event(session: &str, head: &Parts, body: &[u8]) -> Value {
     let headers = head.headers.iter();
-    let headers: Value = headers
-        .map(|(name, value)| (name.as_str(), value.to_str().unwrap()))
-        .collect();
+    let headers: Value =
+        headers.map(|(name, value)| (name.as_str(), value.to_str().unwrap())).collect();
     let path = head.uri.path();
     json!({
         "version": "2.0",

@@ -52,12 +52,8 @@ impl Team {
     fn new() -> Self {
         let mut world = World::new();
         let origin = world.path("origin.git");
-        world
-            .repo
-            .git(&["init", "--bare", origin.to_str().unwrap()]);
-        world
-            .repo
-            .git(&["remote", "add", "origin", origin.to_str().unwrap()]);
+        world.repo.git(&["init", "--bare", origin.to_str().unwrap()]);
+        world.repo.git(&["remote", "add", "origin", origin.to_str().unwrap()]);
         let (github, github_url) = GitHub::start(origin);
         let parameters = [
             ("HeavyMax", "0"),
@@ -73,17 +69,8 @@ impl Team {
         // The scaler is who learns that no box can come.
         cloud.tick();
         cloud.admit(&mut world);
-        world
-            .repo
-            .write("testbed.toml", CONFIG)
-            .write("check.sh", CHECK)
-            .write("expected", SECRET);
-        let team = Self {
-            world,
-            cloud,
-            github,
-            github_url,
-        };
+        world.repo.write("testbed.toml", CONFIG).write("check.sh", CHECK).write("expected", SECRET);
+        let team = Self { world, cloud, github, github_url };
         team.push();
         team
     }
@@ -95,17 +82,11 @@ impl Team {
     }
 
     fn push(&self) {
-        self.world
-            .repo
-            .commit("Change")
-            .git(&["push", "origin", "main"]);
+        self.world.repo.commit("Change").git(&["push", "origin", "main"]);
     }
 
     fn start(&self, preset: &str, flags: &[&str]) -> Running {
-        self.world
-            .testbed(&["run", "--preset", preset, "--ref", "main"])
-            .args(flags)
-            .spawn()
+        self.world.testbed(&["run", "--preset", preset, "--ref", "main"]).args(flags).spawn()
     }
 
     /// Starts a job, and waits for GitHub to have its run.
@@ -136,29 +117,20 @@ impl Team {
     /// One of the workflow's calls about the job of run `id`, as run `by`.
     fn call(&self, id: usize, by: usize, verb: &str, argument: Value) -> Result<Value, String> {
         let job = self.github.facts().runs[id].inputs["job"].clone();
-        let answer = self.cloud.invoke(
-            ALIAS,
-            json!({ "version": 1, "job": job, "run": by, verb: argument }),
-        );
+        let answer = self
+            .cloud
+            .invoke(ALIAS, json!({ "version": 1, "job": job, "run": by, verb: argument }));
         answer.map_err(|error| text(&error["errorMessage"]))
     }
 
     fn take(&self, id: usize, by: usize, attempt: u32) -> Result<Value, String> {
         let commit = self.github.facts().runs[id].inputs["commit"].clone();
-        self.call(
-            id,
-            by,
-            "take",
-            json!({ "commit": commit, "attempt": attempt }),
-        )
+        self.call(id, by, "take", json!({ "commit": commit, "attempt": attempt }))
     }
 
     #[track_caller]
     fn waits_for_a_box(&self, mut cli: Running, why: &str) {
-        cli.wait_for_stderr(why)
-            .signal(Signal::INT)
-            .finish()
-            .exits(130);
+        cli.wait_for_stderr(why).signal(Signal::INT).finish().exits(130);
         assert!(self.github.facts().runs.is_empty());
     }
 }
@@ -170,10 +142,7 @@ fn nothing_that_a_caller_names_is_pasted_into_the_workflows_shell() {
     for step in workflow["jobs"]["run"]["steps"].as_array().unwrap() {
         assert!(!text(&step["run"]).contains("${{"), "{}", step["name"]);
     }
-    assert_eq!(
-        workflow["permissions"],
-        json!({ "contents": "read", "id-token": "write" })
-    );
+    assert_eq!(workflow["permissions"], json!({ "contents": "read", "id-token": "write" }));
 }
 
 #[test]
@@ -181,60 +150,38 @@ fn nothing_that_a_caller_names_is_pasted_into_the_workflows_shell() {
 fn a_preset_runs_on_a_runner_and_its_verdict_comes_home() {
     let team = Team::new().with_workflow();
     team.world.repo.git(&["branch", ODD_NAME]);
-    let mut cli = team
-        .world
-        .testbed(&["run", "--preset", ODD_NAME, "--ref", ODD_NAME])
-        .spawn();
+    let mut cli = team.world.testbed(&["run", "--preset", ODD_NAME, "--ref", ODD_NAME]).spawn();
     cli.wait_for_stderr("https://github.com/acme/shop/actions/runs/0");
     let log = team.work(0);
     cli.finish().exits(0);
     assert!(log.contains("all is well") && !team.github.facts().infisical_token_lives);
-    assert!(
-        SECRET
-            .lines()
-            .all(|line| log.contains(&format!("::add-mask::{line}\n")))
-    );
+    assert!(SECRET.lines().all(|line| log.contains(&format!("::add-mask::{line}\n"))));
     assert!(!team.world.repo.path("pwned").exists());
 
     // The command's own 124 is no timeout.
     team.run("fails").0.exits(124).says("failed with exit 124");
     team.run("hangs").0.exits(124).says("time limit of 2s");
-    team.run("hidden")
-        .0
-        .exits(125)
-        .says("cannot read the job's secrets");
+    team.run("hidden").0.exits(125).says("cannot read the job's secrets");
     assert!(!team.github.facts().infisical_token_lives);
 
     team.world.repo.write("broken", "");
     team.push();
-    team.run("fails")
-        .0
-        .exits(125)
-        .says("set-up failed with exit 1");
+    team.run("fails").0.exits(125).says("set-up failed with exit 1");
 }
 
 #[test]
 #[ignore = "needs the emulators and the built functions: cargo xtask test-full"]
 fn anything_but_a_preset_on_a_pushed_commit_waits_for_a_box_and_is_told_why() {
     let team = Team::new();
-    team.waits_for_a_box(
-        team.start("fails", &[]),
-        "has no workflow testbed-fallback.yml",
-    );
+    team.waits_for_a_box(team.start("fails", &[]), "has no workflow testbed-fallback.yml");
     let team = team.with_workflow();
     let (world, repo) = (&team.world, &team.world.repo);
     assert!(repo.path(WORKFLOW).exists());
 
     team.waits_for_a_box(world.shell(&[], "true").spawn(), "only a preset");
-    team.waits_for_a_box(
-        world.testbed(&["run", "--preset", "fails"]).spawn(),
-        "needs --ref",
-    );
+    team.waits_for_a_box(world.testbed(&["run", "--preset", "fails"]).spawn(), "needs --ref");
     team.waits_for_a_box(team.start("fails", &["-e", "A=b"]), "-e needs a box");
-    team.waits_for_a_box(
-        team.start("fails", &["--", "more"]),
-        "a further argument needs",
-    );
+    team.waits_for_a_box(team.start("fails", &["--", "more"]), "a further argument needs");
     repo.write("untracked", "");
     team.waits_for_a_box(team.start("fails", &[]), "uncommitted changes");
     repo.commit("Not pushed");
@@ -259,11 +206,7 @@ fn a_job_has_one_run_and_one_outcome_whatever_github_does() {
             .unwrap_err()
             .contains("another commit")
     );
-    assert!(
-        team.call(id, 99, "report", exited(0))
-            .unwrap_err()
-            .contains("another run")
-    );
+    assert!(team.call(id, 99, "report", exited(0)).unwrap_err().contains("another run"));
     assert_eq!(team.call(id, id, "report", exited(7)), Ok(json!(true)));
     assert_eq!(team.call(id, id, "report", exited(0)), Ok(json!(false)));
     cli.finish().exits(7);
@@ -276,30 +219,18 @@ fn a_job_has_one_run_and_one_outcome_whatever_github_does() {
         &head.body(()).unwrap().into_parts().0,
         br#"{"job":"a"}"#,
     );
-    assert_eq!(
-        team.cloud
-            .invoke("FallbackFunction", event.clone())
-            .unwrap()["statusCode"],
-        200
-    );
+    assert_eq!(team.cloud.invoke("FallbackFunction", event.clone()).unwrap()["statusCode"], 200);
     assert!(team.cloud.invoke(ALIAS, event).is_err());
 
     // A run that ends without a word.
     let (mut cli, id) = team.dispatch("fails", &["--detach"]);
     cli.finish().ok();
     team.github.facts().runs[id].conclusion = Some("success");
-    team.world
-        .testbed(&["wait"])
-        .output()
-        .exits(125)
-        .says("never reported");
+    team.world.testbed(&["wait"]).output().exits(125).says("never reported");
 
     // Ctrl-C and `cancel` reach the run.
     let (mut cli, id) = team.dispatch("hangs", &[]);
-    cli.wait_for_stderr("/actions/runs/")
-        .signal(Signal::INT)
-        .finish()
-        .exits(130);
+    cli.wait_for_stderr("/actions/runs/").signal(Signal::INT).finish().exits(130);
     assert_eq!(team.github.facts().runs[id].conclusion, Some("cancelled"));
     let (mut cli, id) = team.dispatch("hangs", &[]);
     cli.wait_for_stderr("/actions/runs/");
@@ -319,10 +250,7 @@ fn a_job_has_one_run_and_one_outcome_whatever_github_does() {
     }
 
     team.github.facts().dispatch_status = Some(StatusCode::FORBIDDEN);
-    team.start("fails", &[])
-        .finish()
-        .exits(125)
-        .says("GitHub answered 403");
+    team.start("fails", &[]).finish().exits(125).says("GitHub answered 403");
 }
 
 #[test]
@@ -333,27 +261,16 @@ fn the_sample_events_take_a_job_to_its_end() {
     let invoke = |function: &str, sample: &str| {
         let event = read_source(&format!("events/{sample}.json"));
         let event = event.replace("9fceb02d0ae598e95dc970b74767f19372d61af8", head.trim());
-        team.cloud
-            .invoke(function, serde_json::from_str(&event).unwrap())
-            .unwrap()
+        team.cloud.invoke(function, serde_json::from_str(&event).unwrap()).unwrap()
     };
     assert_eq!(invoke("ApiFunction", "api-claim")["statusCode"], 200);
     // A repeated request starts no second run.
     for _ in 0..2 {
-        assert_eq!(
-            invoke("FallbackFunction", "fallback-dispatch")["statusCode"],
-            200
-        );
+        assert_eq!(invoke("FallbackFunction", "fallback-dispatch")["statusCode"], 200);
     }
     assert_eq!(team.github.facts().runs.len(), 1);
-    assert_eq!(
-        invoke(ALIAS, "fallback-take")["steps"][2]["script"],
-        "pnpm e2e"
-    );
-    assert_eq!(
-        invoke("FallbackFunction", "fallback-reconcile")["statusCode"],
-        200
-    );
+    assert_eq!(invoke(ALIAS, "fallback-take")["steps"][2]["script"], "pnpm e2e");
+    assert_eq!(invoke("FallbackFunction", "fallback-reconcile")["statusCode"], 200);
     assert_eq!(invoke(ALIAS, "fallback-report"), true);
     assert!(
         text(&invoke("ApiFunction", "api-poll")["body"]).contains(r#""outcome":"exited","code":0"#)

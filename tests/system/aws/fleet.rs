@@ -11,13 +11,9 @@ use super::{built, serve};
 use crate::support::{Running, World, lab, wait_for, wait_until};
 
 fn instances(cloud: &Cloud) -> Vec<String> {
-    let (id, group) = (
-        regex::Regex::new(r"<InstanceId>(i-\w+)<").unwrap(),
-        cloud.group("testbed-heavy"),
-    );
-    id.captures_iter(&group)
-        .map(|found| found[1].to_owned())
-        .collect()
+    let (id, group) =
+        (regex::Regex::new(r"<InstanceId>(i-\w+)<").unwrap(), cloud.group("testbed-heavy"));
+    id.captures_iter(&group).map(|found| found[1].to_owned()).collect()
 }
 
 /// An instance of moto's, made real: a metadata service of its own, and the agent as its unit runs it.
@@ -43,19 +39,13 @@ impl Instance {
             agent = agent.env(&name, value);
         }
         let agent = agent
-            .env(
-                "TESTBED_METADATA_ENDPOINT",
-                format!("http://{}", serve(metadata)),
-            )
+            .env("TESTBED_METADATA_ENDPOINT", format!("http://{}", serve(metadata)))
             .env("TESTBED_LISTEN", "127.0.0.1:0")
             .env("TESTBED_DATA", world.path("data"))
             .env("TESTBED_STATE", world.path("box"))
             .env("TESTBED_IMAGE", lab::BUSYBOX)
             .env("TESTBED_POSTGRES_IMAGE", lab::POSTGRES);
-        Self {
-            id: id.into(),
-            agent: agent.spawn(),
-        }
+        Self { id: id.into(), agent: agent.spawn() }
     }
 }
 
@@ -83,28 +73,17 @@ fn a_job_gets_a_box_runs_on_it_and_the_idle_box_goes_again() {
     cloud.admit(&mut world);
     world.repo.write("unpushed.txt", "an edit\n");
 
-    let mut run = world
-        .shell(&["--heavy"], "cat unpushed.txt; exit 3")
-        .spawn();
+    let mut run = world.shell(&["--heavy"], "cat unpushed.txt; exit 3").spawn();
     run.wait_for_stderr("in the queue");
     cloud.tick();
     // A doubled tick adds no second box.
     cloud.tick();
-    let [id] = &instances(&cloud)[..] else {
-        panic!("{}", cloud.group("testbed-heavy"))
-    };
-    assert!(
-        cloud
-            .group("testbed-heavy")
-            .contains("<ProcessName>AZRebalance<")
-    );
+    let [id] = &instances(&cloud)[..] else { panic!("{}", cloud.group("testbed-heavy")) };
+    assert!(cloud.group("testbed-heavy").contains("<ProcessName>AZRebalance<"));
 
     let _instance = Instance::boot(&cloud, &world, id);
     assert_eq!(run.finish().exits(3).says(id).stdout, "an edit\n");
-    assert_eq!(
-        world.testbed(&["jobs", "--json"]).output().json()[0]["outcome"]["code"],
-        3
-    );
+    assert_eq!(world.testbed(&["jobs", "--json"]).output().json()[0]["outcome"]["code"], 3);
 
     wait_until("the idle box to be terminated", || {
         cloud.tick();
@@ -119,10 +98,7 @@ fn a_job_gets_a_box_runs_on_it_and_the_idle_box_goes_again() {
 fn alarms_and_dashboard_watch_what_the_scaler_logs(cloud: &Cloud) {
     let logged: Value = wait_for("the scaler's metrics", || {
         serde_json::from_str(
-            cloud
-                .log("ScalerFunction")
-                .lines()
-                .find(|line| line.contains("_aws"))?,
+            cloud.log("ScalerFunction").lines().find(|line| line.contains("_aws"))?,
         )
         .ok()
     });
@@ -146,11 +122,7 @@ fn alarms_and_dashboard_watch_what_the_scaler_logs(cloud: &Cloud) {
     for name in alarms.map(|alarm| text(&alarm["MetricName"])).chain(graphs) {
         assert!(logged[&name].is_number(), "{name} is not in {logged}");
         assert!(
-            declared["Metrics"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .any(|metric| metric["Name"] == name)
+            declared["Metrics"].as_array().unwrap().iter().any(|metric| metric["Name"] == name)
         );
     }
 }

@@ -47,10 +47,7 @@ type Params = Query<BTreeMap<String, String>>;
 impl GitHub {
     /// Also returns its URL.
     pub fn start(origin: PathBuf) -> (Self, String) {
-        let github = Self {
-            origin,
-            facts: Arc::default(),
-        };
+        let github = Self { origin, facts: Arc::default() };
         let authorized = async |request: axum::extract::Request| {
             let known = bears(request.headers(), GITHUB_TOKEN)
                 && request.headers().contains_key("user-agent");
@@ -100,9 +97,7 @@ impl GitHub {
 }
 
 fn bears(headers: &HeaderMap, token: &str) -> bool {
-    headers
-        .get("authorization")
-        .is_some_and(|value| *value == format!("Bearer {token}"))
+    headers.get("authorization").is_some_and(|value| *value == format!("Bearer {token}"))
 }
 
 async fn contents(
@@ -131,14 +126,7 @@ async fn dispatch(
     Json(body): Json<Value>,
 ) -> Result<Response, StatusCode> {
     let workflow = github.workflow(&format!(".github/workflows/{file}"))?;
-    let names = |inputs: &Value| {
-        inputs
-            .as_object()
-            .unwrap()
-            .keys()
-            .cloned()
-            .collect::<Vec<_>>()
-    };
+    let names = |inputs: &Value| inputs.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
     if body["ref"] != "main"
         || names(&body["inputs"]) != names(&workflow["on"]["workflow_dispatch"]["inputs"])
     {
@@ -149,10 +137,7 @@ async fn dispatch(
     if let Some(refusal) = status.filter(StatusCode::is_client_error) {
         return Err(refusal);
     }
-    facts.runs.push(Run {
-        inputs: body["inputs"].clone(),
-        conclusion: None,
-    });
+    facts.runs.push(Run { inputs: body["inputs"].clone(), conclusion: None });
     Ok(match status {
         Some(status) => status.into_response(),
         None if headers["x-github-api-version"] != "2026-03-10" => {
@@ -167,9 +152,7 @@ async fn run(State(github): State<GitHub>, Path(id): Path<usize>) -> Json<Value>
 }
 
 async fn cancel(State(github): State<GitHub>, Path(id): Path<usize>) -> StatusCode {
-    github.facts().runs[id]
-        .conclusion
-        .get_or_insert("cancelled");
+    github.facts().runs[id].conclusion.get_or_insert("cancelled");
     StatusCode::ACCEPTED
 }
 
@@ -179,10 +162,7 @@ async fn oidc(query: Params, headers: HeaderMap) -> Json<Value> {
 }
 
 async fn login(State(github): State<GitHub>, Json(body): Json<Value>) -> Json<Value> {
-    assert_eq!(
-        body,
-        json!({ "identityId": "workflow-identity", "jwt": "jwt for testbed" })
-    );
+    assert_eq!(body, json!({ "identityId": "workflow-identity", "jwt": "jwt for testbed" }));
     github.facts().infisical_token_lives = true;
     Json(json!({ "accessToken": "access", "expiresIn": 2_592_000 }))
 }

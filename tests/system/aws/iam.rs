@@ -23,20 +23,11 @@ const SIMULATE: &str = "
 type Request = (&'static str, String);
 
 fn route(path: &str) -> Request {
-    (
-        "execute-api:Invoke",
-        arn("execute-api", &format!("Api/$default/POST{path}")),
-    )
+    ("execute-api:Invoke", arn("execute-api", &format!("Api/$default/POST{path}")))
 }
 
 fn on_group(action: &'static str, name: &str) -> Request {
-    (
-        action,
-        arn(
-            "autoscaling",
-            &format!("autoScalingGroup:1234:autoScalingGroupName/{name}"),
-        ),
-    )
+    (action, arn("autoscaling", &format!("autoScalingGroup:1234:autoScalingGroupName/{name}")))
 }
 
 fn parameter(name: &str) -> Request {
@@ -44,10 +35,7 @@ fn parameter(name: &str) -> Request {
 }
 
 fn invoke(function: &str) -> Request {
-    (
-        "lambda:InvokeFunction",
-        arn("lambda", &format!("function:{function}")),
-    )
+    ("lambda:InvokeFunction", arn("lambda", &format!("function:{function}")))
 }
 
 fn on_log(action: &'static str) -> Request {
@@ -65,33 +53,15 @@ fn scaling(group: &str) -> Vec<Request> {
 }
 
 fn control_plane() -> Vec<Request> {
-    let table = [
-        "dynamodb:GetItem",
-        "dynamodb:Query",
-        "dynamodb:PutItem",
-        "dynamodb:DeleteItem",
-    ];
+    let table = ["dynamodb:GetItem", "dynamodb:Query", "dynamodb:PutItem", "dynamodb:DeleteItem"];
     let others = [
-        (
-            "dynamodb:Query",
-            arn("dynamodb", "table/Table/index/recent"),
-        ),
+        ("dynamodb:Query", arn("dynamodb", "table/Table/index/recent")),
         ("autoscaling:DescribeAutoScalingGroups", "*".into()),
         ("events:PutEvents", arn("events", "event-bus/default")),
-        (
-            "logs:CreateLogStream",
-            arn("logs", "log-group:/testbed/testbed:log-stream:one"),
-        ),
-        (
-            "logs:PutLogEvents",
-            arn("logs", "log-group:/testbed/testbed:log-stream:one"),
-        ),
+        ("logs:CreateLogStream", arn("logs", "log-group:/testbed/testbed:log-stream:one")),
+        ("logs:PutLogEvents", arn("logs", "log-group:/testbed/testbed:log-stream:one")),
     ];
-    table
-        .map(|action| (action, arn("dynamodb", "table/Table")))
-        .into_iter()
-        .chain(others)
-        .collect()
+    table.map(|action| (action, arn("dynamodb", "table/Table"))).into_iter().chain(others).collect()
 }
 
 /// By the logical id of a role, or of a policy for people.
@@ -105,11 +75,9 @@ pub fn calls(principal: &str) -> Vec<Request> {
             vec![parameter("/imagebuilder/testbed/box")],
         ]
         .concat(),
-        "FallbackRole" => [
-            control_plane(),
-            vec![parameter("/testbed/testbed/github-token")],
-        ]
-        .concat(),
+        "FallbackRole" => {
+            [control_plane(), vec![parameter("/testbed/testbed/github-token")]].concat()
+        }
         "BoxRole" => vec![
             route("/box/heartbeat"),
             on_log("s3:PutObject"),
@@ -124,16 +92,10 @@ pub fn calls(principal: &str) -> Vec<Request> {
         ],
         "OperatorPolicy" => vec![
             ("ssm:StartSession", arn("ec2", "instance/i-1")),
-            (
-                "ssm:StartSession",
-                arn("ssm", "document/SSM-SessionManagerRunShell"),
-            ),
+            ("ssm:StartSession", arn("ssm", "document/SSM-SessionManagerRunShell")),
         ],
         "GitHubRole" => vec![invoke("FallbackFunction:workflow")],
-        "BuilderRole" => vec![(
-            "s3:GetObject",
-            "arn:aws:s3:::deploy/images/1.2.3.tar".into(),
-        )],
+        "BuilderRole" => vec![("s3:GetObject", "arn:aws:s3:::deploy/images/1.2.3.tar".into())],
         _ => panic!("{principal} is no principal"),
     }
 }
@@ -163,10 +125,7 @@ fn each_role_can_make_its_own_calls_and_no_others() {
         on_group("autoscaling:SetInstanceProtection", "testbed-heavy"),
         on_log("s3:DeleteObject"),
         ("dynamodb:PutItem", arn("dynamodb", "table/production")),
-        (
-            "sts:AssumeRole",
-            format!("arn:aws:iam::{ACCOUNT}:role/BoxRole"),
-        ),
+        ("sts:AssumeRole", format!("arn:aws:iam::{ACCOUNT}:role/BoxRole")),
     ];
     let mut requests = [PRINCIPALS.map(calls).concat(), nobodys].concat();
     requests.sort();
@@ -177,9 +136,8 @@ fn each_role_can_make_its_own_calls_and_no_others() {
         .iter()
         .flat_map(|who| requests.iter().map(move |request| (*who, request)))
         .collect();
-    let simulations = cases
-        .iter()
-        .map(|(who, request)| simulation(&stack, who, request, "testbed"));
+    let simulations =
+        cases.iter().map(|(who, request)| simulation(&stack, who, request, "testbed"));
     let verdicts = simulate(simulations.collect());
     assert_eq!(verdicts.len(), cases.len());
     let wrong = cases
@@ -193,12 +151,7 @@ fn each_role_can_make_its_own_calls_and_no_others() {
 #[ignore = "needs the IAM simulator: cargo xtask test-full"]
 fn an_operator_has_no_shell_on_other_instances_and_events_have_one_source() {
     let stack = Stack::new(&[]);
-    let shell = simulation(
-        &stack,
-        "OperatorPolicy",
-        &calls("OperatorPolicy")[0],
-        "other",
-    );
+    let shell = simulation(&stack, "OperatorPolicy", &calls("OperatorPolicy")[0], "other");
     let event = simulation(
         &stack,
         "ApiRole",
@@ -211,9 +164,8 @@ fn an_operator_has_no_shell_on_other_instances_and_events_have_one_source() {
 /// `owner` is the instance's stack, and the event's source.
 fn simulation(stack: &Stack, who: &str, (action, resource): &Request, owner: &str) -> Value {
     let policies = stack.policies(who).into_iter().enumerate();
-    let policies: Value = policies
-        .map(|(n, policy)| json!({ "name": n.to_string(), "policy": policy }))
-        .collect();
+    let policies: Value =
+        policies.map(|(n, policy)| json!({ "name": n.to_string(), "policy": policy })).collect();
     json!({
         "identityPolicies": policies,
         "serviceControlPolicies": [],

@@ -17,10 +17,7 @@ fn docker_keeps_its_data_on_the_data_disk_and_its_containers_through_a_restart()
     assert_eq!(docker["log-opts"]["max-size"], "10m");
     assert_eq!(docker["exec-opts"], json!(["native.cgroupdriver=cgroupfs"]));
     // 512 networks, in a range that is set aside for tests and so is no VPC's.
-    assert_eq!(
-        docker["default-address-pools"],
-        json!([{ "base": "198.18.0.0/15", "size": 24 }])
-    );
+    assert_eq!(docker["default-address-pools"], json!([{ "base": "198.18.0.0/15", "size": 24 }]));
     let containerd: toml::Table = host_file("/etc/containerd/config.toml").parse().unwrap();
     assert_eq!(containerd["root"].as_str(), Some("/data/containerd"));
     assert!(read_source("images/host/build.sh").contains("LABEL=testbed-data /data xfs"));
@@ -30,12 +27,9 @@ fn docker_keeps_its_data_on_the_data_disk_and_its_containers_through_a_restart()
 fn the_agents_unit_spares_supervisors_and_shares_its_mounts() {
     let unit = host_file("/etc/systemd/system/testbed-agent.service");
     let settings: Vec<&str> = unit.lines().filter(|line| !line.starts_with('#')).collect();
-    for needed in [
-        "KillMode=process",
-        "OOMPolicy=continue",
-        "Restart=always",
-        "RequiresMountsFor=/data",
-    ] {
+    for needed in
+        ["KillMode=process", "OOMPolicy=continue", "Restart=always", "RequiresMountsFor=/data"]
+    {
         assert!(settings.contains(&needed), "{needed}");
     }
     for prefix in [
@@ -48,10 +42,7 @@ fn the_agents_unit_spares_supervisors_and_shares_its_mounts() {
         "Mount",
         "DynamicUser",
     ] {
-        assert!(
-            !settings.iter().any(|line| line.starts_with(prefix)),
-            "{prefix}"
-        );
+        assert!(!settings.iter().any(|line| line.starts_with(prefix)), "{prefix}");
     }
     // An agent that ran during the build would leave its key in every box.
     assert!(
@@ -66,10 +57,7 @@ fn the_agents_unit_spares_supervisors_and_shares_its_mounts() {
 #[ignore = "needs Docker and npm: cargo xtask test-full"]
 fn the_warm_store_holds_a_lockfiles_packages() {
     let world = World::in_lab();
-    world.repo.write(
-        "package.json",
-        r#"{ "dependencies": { "is-number": "7.0.0" } }"#,
-    );
+    world.repo.write("package.json", r#"{ "dependencies": { "is-number": "7.0.0" } }"#);
     let volume = format!("{}:/project", world.repo.root().display());
     lab::docker(&[
         "run",
@@ -85,13 +73,9 @@ fn the_warm_store_holds_a_lockfiles_packages() {
     ]);
 
     let warm = world.path("warm");
-    let script = world
-        .program(source("images/host/warm-store.sh"))
-        .args([lab::JOB]);
+    let script = world.program(source("images/host/warm-store.sh")).args([lab::JOB]);
     script.args([world.repo.root(), &warm]).output().ok();
-    let files = walkdir::WalkDir::new(warm.join("store"))
-        .into_iter()
-        .flatten();
+    let files = walkdir::WalkDir::new(warm.join("store")).into_iter().flatten();
     let mut contents = files.filter_map(|file| std::fs::read_to_string(file.path()).ok());
     assert!(contents.any(|text| text.contains(r#""name": "is-number""#)));
 }

@@ -37,9 +37,7 @@ impl Function {
             let Some((arn, event)) = runtime.events.lock().await.recv().await else {
                 return std::future::pending().await;
             };
-            let deadline = (jiff::Timestamp::now() + PATIENCE)
-                .as_millisecond()
-                .to_string();
+            let deadline = (jiff::Timestamp::now() + PATIENCE).as_millisecond().to_string();
             let headers = [
                 ("lambda-runtime-aws-request-id", "request".to_owned()),
                 ("lambda-runtime-deadline-ms", deadline),
@@ -47,26 +45,18 @@ impl Function {
             ];
             (headers, Json(event))
         };
-        let done =
-            async |State(runtime): State<Arc<Runtime>>, Path(how): Path<String>, body: String| {
-                let body = serde_json::from_str(&body).unwrap();
-                let _ = runtime
-                    .answers
-                    .send(if how == "response" {
-                        Ok(body)
-                    } else {
-                        Err(body)
-                    })
-                    .await;
-                axum::http::StatusCode::ACCEPTED
-            };
+        let done = async |State(runtime): State<Arc<Runtime>>,
+                          Path(how): Path<String>,
+                          body: String| {
+            let body = serde_json::from_str(&body).unwrap();
+            let _ =
+                runtime.answers.send(if how == "response" { Ok(body) } else { Err(body) }).await;
+            axum::http::StatusCode::ACCEPTED
+        };
         let router = Router::new()
             .route("/2018-06-01/runtime/invocation/next", get(next))
             .route("/2018-06-01/runtime/invocation/request/{how}", post(done))
-            .with_state(Arc::new(Runtime {
-                events: events.into(),
-                answers,
-            }));
+            .with_state(Arc::new(Runtime { events: events.into(), answers }));
 
         let mut bootstrap = Command::new(super::built(binary));
         bootstrap.env_clear().envs(environment).envs([
@@ -75,22 +65,14 @@ impl Function {
             ("AWS_LAMBDA_FUNCTION_VERSION", "$LATEST"),
             ("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "512"),
         ]);
-        Self {
-            line: (send_event, receive_answer).into(),
-            process: Call::new(bootstrap).spawn(),
-        }
+        Self { line: (send_event, receive_answer).into(), process: Call::new(bootstrap).spawn() }
     }
 
     /// `name` is the function's, perhaps with `:ALIAS`.
     pub async fn invoke(&self, name: &str, event: Value) -> Answer {
         let (events, answers) = &mut *self.line.lock().await;
-        events
-            .send((arn("lambda", &format!("function:{name}")), event))
-            .await
-            .unwrap();
+        events.send((arn("lambda", &format!("function:{name}")), event)).await.unwrap();
         let answer = tokio::time::timeout(PATIENCE, answers.recv()).await;
-        answer
-            .unwrap_or_else(|_| panic!("{name} did not answer:\n{}", self.process))
-            .unwrap()
+        answer.unwrap_or_else(|_| panic!("{name} did not answer:\n{}", self.process)).unwrap()
     }
 }

@@ -23,9 +23,7 @@ static RUNTIME: LazyLock<tokio::runtime::Runtime> =
 
 /// Serves `router` on a free loopback port, and returns its `host:port`.
 fn serve(router: axum::Router) -> String {
-    let listener = RUNTIME
-        .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
-        .unwrap();
+    let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let address = listener.local_addr().unwrap().to_string();
     RUNTIME.spawn(axum::serve(listener, router).into_future());
     address
@@ -42,7 +40,5 @@ fn read_source(relative: &str) -> String {
 
 /// A program as `cargo lambda build --release` made it.
 fn built(name: &str) -> PathBuf {
-    Path::new(&crate::support::lab::var("TESTBED_LAMBDAS"))
-        .join(name)
-        .join("bootstrap")
+    Path::new(&crate::support::lab::var("TESTBED_LAMBDAS")).join(name).join("bootstrap")
 }

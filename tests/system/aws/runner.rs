@@ -23,10 +23,7 @@ pub fn run(cloud: &Cloud, github: &GitHub, github_url: &str, id: usize) -> Strin
         ("GITHUB_WORKSPACE", workspace.display().to_string()),
         ("GITHUB_RUN_ID", id.to_string()),
         ("GITHUB_RUN_ATTEMPT", "1".into()),
-        (
-            "ACTIONS_ID_TOKEN_REQUEST_URL",
-            format!("{github_url}/oidc?api-version=2.0"),
-        ),
+        ("ACTIONS_ID_TOKEN_REQUEST_URL", format!("{github_url}/oidc?api-version=2.0")),
         ("ACTIONS_ID_TOKEN_REQUEST_TOKEN", RUNNER_TOKEN.into()),
     ]
     .map(|(name, value)| (name.to_owned(), value))
@@ -47,10 +44,7 @@ pub fn run(cloud: &Cloud, github: &GitHub, github_url: &str, id: usize) -> Strin
                 "job.status" => status.to_owned(),
                 input => text(&inputs[input.strip_prefix("inputs.").unwrap()]),
             };
-        match step["uses"]
-            .as_str()
-            .map(|action| action.split('@').next().unwrap())
-        {
+        match step["uses"].as_str().map(|action| action.split('@').next().unwrap()) {
             Some("aws-actions/configure-aws-credentials") => {
                 env.extend(credentials(&cloud.endpoint, "GitHubRole"))
             }
@@ -67,21 +61,16 @@ pub fn run(cloud: &Cloud, github: &GitHub, github_url: &str, id: usize) -> Strin
             }
             Some(other) => panic!("teach the runner {other}"),
             None => {
-                let declared = [&job["env"], &step["env"]]
-                    .into_iter()
-                    .filter_map(Value::as_object)
-                    .flatten();
+                let declared =
+                    [&job["env"], &step["env"]].into_iter().filter_map(Value::as_object).flatten();
                 let variables = env
                     .clone()
                     .into_iter()
                     .chain(declared.map(|(name, value)| (name.clone(), evaluate(value))));
                 let bash =
-                    machine
-                        .program("bash")
-                        .args(["-eo", "pipefail", "-c", &text(&step["run"])]);
-                let ran = variables
-                    .fold(bash, |bash, (name, value)| bash.env(&name, value))
-                    .output();
+                    machine.program("bash").args(["-eo", "pipefail", "-c", &text(&step["run"])]);
+                let ran =
+                    variables.fold(bash, |bash, (name, value)| bash.env(&name, value)).output();
                 log += &ran.to_string();
                 taken |= step["id"] == "take" && ran.code == 0;
                 if ran.code != 0 {
@@ -92,11 +81,7 @@ pub fn run(cloud: &Cloud, github: &GitHub, github_url: &str, id: usize) -> Strin
     }
     for file in walkdir::WalkDir::new(temp).into_iter().flatten() {
         let content = std::fs::read_to_string(file.path()).unwrap_or_default();
-        assert!(
-            !content.contains("of two lines"),
-            "a secret is in {}",
-            file.path().display()
-        );
+        assert!(!content.contains("of two lines"), "a secret is in {}", file.path().display());
     }
     github.facts().runs[id].conclusion = Some(status);
     log

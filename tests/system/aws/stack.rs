@@ -22,9 +22,7 @@ pub fn arn(service: &str, resource: &str) -> String {
 }
 
 pub fn text(value: &Value) -> String {
-    value
-        .as_str()
-        .map_or_else(|| value.to_string(), str::to_owned)
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 impl Stack {
@@ -41,24 +39,16 @@ impl Stack {
         ];
         let given = BTreeMap::from_iter(usual.iter().chain(overrides).copied());
         let parameters =
-            template["Parameters"]
-                .as_object()
-                .unwrap()
-                .iter()
-                .map(|(name, declared)| {
-                    let value = given
-                        .get(name.as_str())
-                        .map_or(declared["Default"].clone(), |&given| given.into());
-                    match declared["Type"].as_str().unwrap() {
-                        "CommaDelimitedList" => (name.clone(), text(&value).split(',').collect()),
-                        _ => (name.clone(), value),
-                    }
-                });
-        let mut stack = Self {
-            parameters: parameters.collect(),
-            template,
-            resources: Map::new(),
-        };
+            template["Parameters"].as_object().unwrap().iter().map(|(name, declared)| {
+                let value = given
+                    .get(name.as_str())
+                    .map_or(declared["Default"].clone(), |&given| given.into());
+                match declared["Type"].as_str().unwrap() {
+                    "CommaDelimitedList" => (name.clone(), text(&value).split(',').collect()),
+                    _ => (name.clone(), value),
+                }
+            });
+        let mut stack = Self { parameters: parameters.collect(), template, resources: Map::new() };
         stack.add(&stack.template["Resources"].clone(), "");
         stack
     }
@@ -70,12 +60,8 @@ impl Stack {
                     self.parameters.insert(text(&resource[0]), item.clone());
                     self.add(&resource[2], &text(item));
                 }
-            } else if resource
-                .get("Condition")
-                .is_none_or(|name| self.holds(name))
-            {
-                self.resources
-                    .insert(format!("{id}{suffix}"), self.resolve(resource));
+            } else if resource.get("Condition").is_none_or(|name| self.holds(name)) {
+                self.resources.insert(format!("{id}{suffix}"), self.resolve(resource));
             }
         }
     }
@@ -87,10 +73,8 @@ impl Stack {
 
     /// The properties of every resource of a type, such as `IAM::Role`.
     pub fn all(&self, kind: &str) -> Vec<&Value> {
-        let of_kind = self
-            .resources
-            .values()
-            .filter(|found| found["Type"] == format!("AWS::{kind}"));
+        let of_kind =
+            self.resources.values().filter(|found| found["Type"] == format!("AWS::{kind}"));
         of_kind.map(|found| &found["Properties"]).collect()
     }
 
@@ -100,13 +84,9 @@ impl Stack {
 
     pub fn environment(&self, function: &str) -> BTreeMap<String, String> {
         let levels = [self.globals(), self.get(function).clone()];
-        let variables = levels
-            .iter()
-            .filter_map(|level| level["Environment"]["Variables"].as_object());
-        variables
-            .flatten()
-            .map(|(name, value)| (name.clone(), text(value)))
-            .collect()
+        let variables =
+            levels.iter().filter_map(|level| level["Environment"]["Variables"].as_object());
+        variables.flatten().map(|(name, value)| (name.clone(), text(value))).collect()
     }
 
     /// The policy documents of a role, or the one of a managed policy. AWS's own are left out.
@@ -121,9 +101,7 @@ impl Stack {
         let holders = attached
             .map(|(_, resource)| resource["Properties"].clone())
             .chain(list(&own["Policies"]));
-        holders
-            .filter_map(|holder| holder.get("PolicyDocument").cloned())
-            .collect()
+        holders.filter_map(|holder| holder.get("PolicyDocument").cloned()).collect()
     }
 
     fn holds(&self, condition: &Value) -> bool {
@@ -140,10 +118,9 @@ impl Stack {
                 {
                     self.call(name, argument)
                 }
-                _ => fields
-                    .iter()
-                    .map(|(name, field)| (name.clone(), self.resolve(field)))
-                    .collect(),
+                _ => {
+                    fields.iter().map(|(name, field)| (name.clone(), self.resolve(field))).collect()
+                }
             },
             _ => value.clone(),
         }
@@ -181,10 +158,7 @@ impl Stack {
             return value.clone();
         }
         let resource = &self.template["Resources"][name]["Properties"];
-        if let Some(named) = resource
-            .get("AutoScalingGroupName")
-            .or(resource.get("LogGroupName"))
-        {
+        if let Some(named) = resource.get("AutoScalingGroupName").or(resource.get("LogGroupName")) {
             return self.resolve(named);
         }
         match name {
@@ -197,20 +171,14 @@ impl Stack {
             "Bucket" => "bucket".into(),
             "Bucket.Arn" => "arn:aws:s3:::bucket".into(),
             "Table.Arn" => arn("dynamodb", "table/Table").into(),
-            "Logs.Arn" => arn(
-                "logs",
-                &format!("log-group:{}:*", text(&self.reference("Logs"))),
-            )
-            .into(),
+            "Logs.Arn" => {
+                arn("logs", &format!("log-group:{}:*", text(&self.reference("Logs")))).into()
+            }
             "WorkflowAlias" => {
                 let alias = self.resolve(resource);
                 arn(
                     "lambda",
-                    &format!(
-                        "function:{}:{}",
-                        text(&alias["FunctionName"]),
-                        text(&alias["Name"])
-                    ),
+                    &format!("function:{}:{}", text(&alias["FunctionName"]), text(&alias["Name"])),
                 )
                 .into()
             }

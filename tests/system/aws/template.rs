@@ -13,9 +13,7 @@ fn launch_data(stack: &Stack) -> &Value {
 
 fn each(list: &Value, pointer: &str) -> Value {
     let items = list.as_array().unwrap().iter();
-    items
-        .map(|item| item.pointer(pointer).cloned().unwrap_or_default())
-        .collect()
+    items.map(|item| item.pointer(pointer).cloned().unwrap_or_default()).collect()
 }
 
 #[test]
@@ -25,9 +23,8 @@ fn every_route_needs_iam_and_has_the_prefix_of_who_may_call_it() {
         stack.get("Api")["Auth"],
         json!({ "EnableIamAuthorizer": true, "DefaultAuthorizer": "AWS_IAM" })
     );
-    let events = FUNCTIONS
-        .iter()
-        .flat_map(|id| stack.get(id)["Events"].as_object().unwrap().values());
+    let events =
+        FUNCTIONS.iter().flat_map(|id| stack.get(id)["Events"].as_object().unwrap().values());
     let routes: Vec<_> = events
         .filter(|event| event["Type"] == "HttpApi")
         .map(|event| &event["Properties"])
@@ -35,11 +32,7 @@ fn every_route_needs_iam_and_has_the_prefix_of_who_may_call_it() {
     let route = |path: &str| json!({ "ApiId": "Api", "Method": "POST", "Path": path });
     assert_eq!(
         routes,
-        [
-            &route("/box/{verb}"),
-            &route("/caller/{verb}"),
-            &route("/fallback/{verb}")
-        ]
+        [&route("/box/{verb}"), &route("/caller/{verb}"), &route("/fallback/{verb}")]
     );
 }
 
@@ -49,25 +42,15 @@ fn functions_are_built_by_cargo_lambda_and_end_before_whoever_waits_for_them() {
     assert_eq!(stack.globals()["Runtime"], "provided.al2023");
     // API Gateway cuts a request at 30 s, and the scaler's lease lasts 60.
     for (id, (binary, limit)) in
-        FUNCTIONS
-            .into_iter()
-            .zip([("api", 30), ("scaler", 60), ("fallback", 30)])
+        FUNCTIONS.into_iter().zip([("api", 30), ("scaler", 60), ("fallback", 30)])
     {
         let build =
             json!({ "BuildMethod": "rust-cargolambda", "BuildProperties": { "Binary": binary } });
         assert_eq!(stack.resources[id]["Metadata"], build);
         assert!(stack.get(id)["Timeout"].as_u64().unwrap() < limit, "{id}");
-        assert_eq!(
-            stack.get(id)["LoggingConfig"]["LogGroup"],
-            stack.get("Logs")["LogGroupName"]
-        );
+        assert_eq!(stack.get(id)["LoggingConfig"]["LogGroup"], stack.get("Logs")["LogGroupName"]);
     }
-    assert!(
-        !stack
-            .template
-            .to_string()
-            .contains("ReservedConcurrentExecutions")
-    );
+    assert!(!stack.template.to_string().contains("ReservedConcurrentExecutions"));
 }
 
 #[test]
@@ -81,10 +64,7 @@ fn the_scaler_runs_each_minute_and_sooner_on_events() {
     );
     assert_eq!(
         events["SpotNotice"]["Properties"]["Pattern"]["detail-type"],
-        json!([
-            "EC2 Spot Instance Interruption Warning",
-            "EC2 Instance Rebalance Recommendation"
-        ])
+        json!(["EC2 Spot Instance Interruption Warning", "EC2 Instance Rebalance Recommendation"])
     );
 }
 
@@ -92,25 +72,14 @@ fn the_scaler_runs_each_minute_and_sooner_on_events() {
 fn what_is_stored_is_private_encrypted_and_expires() {
     let stack = Stack::new(&[("RetentionDays", "30")]);
     let bucket = stack.get("Bucket");
-    let blocks = bucket["PublicAccessBlockConfiguration"]
-        .as_object()
-        .unwrap();
-    assert_eq!(
-        blocks.values().collect::<Vec<_>>(),
-        [true; 4].map(Value::from).each_ref()
-    );
+    let blocks = bucket["PublicAccessBlockConfiguration"].as_object().unwrap();
+    assert_eq!(blocks.values().collect::<Vec<_>>(), [true; 4].map(Value::from).each_ref());
     assert!(bucket["BucketEncryption"].to_string().contains("AES256"));
     let rule = &bucket["LifecycleConfiguration"]["Rules"][0];
-    assert_eq!(
-        (&rule["Status"], &rule["ExpirationInDays"]),
-        (&json!("Enabled"), &json!("30"))
-    );
+    assert_eq!((&rule["Status"], &rule["ExpirationInDays"]), (&json!("Enabled"), &json!("30")));
     let plain = &stack.get("BucketPolicy")["PolicyDocument"]["Statement"][0];
     assert_eq!(
-        (
-            &plain["Effect"],
-            &plain["Condition"]["Bool"]["aws:SecureTransport"]
-        ),
+        (&plain["Effect"], &plain["Condition"]["Bool"]["aws:SecureTransport"]),
         (&json!("Deny"), &json!("false"))
     );
     assert_eq!(
@@ -118,10 +87,7 @@ fn what_is_stored_is_private_encrypted_and_expires() {
         json!({ "AttributeName": "expires", "Enabled": true })
     );
     assert_eq!(stack.environment("ApiFunction")["TESTBED_HISTORY"], "30d");
-    assert_eq!(
-        each(&json!(stack.all("Logs::LogGroup")), "/RetentionInDays"),
-        json!(["30", "30"])
-    );
+    assert_eq!(each(&json!(stack.all("Logs::LogGroup")), "/RetentionInDays"), json!(["30", "30"]));
 }
 
 #[test]
@@ -144,10 +110,7 @@ fn a_box_has_two_encrypted_disks_that_die_with_it() {
     let smallest =
         ["RootDiskGB", "DataDiskGB"].map(|name| &stack.template["Parameters"][name]["MinValue"]);
     assert_eq!(each(baked, "/Ebs/VolumeSize"), json!(smallest));
-    assert_eq!(
-        each(disks, "/Ebs/VolumeInitializationRate"),
-        json!([100, 300])
-    );
+    assert_eq!(each(disks, "/Ebs/VolumeInitializationRate"), json!([100, 300]));
 }
 
 #[test]
@@ -169,10 +132,7 @@ fn user_data_holds_the_region_and_the_endpoint_and_nothing_else() {
     let stack = Stack::new(&[]);
     let script = text(&launch_data(&stack)["UserData"]);
     assert_eq!(
-        script
-            .lines()
-            .filter(|line| line.contains('='))
-            .collect::<Vec<_>>(),
+        script.lines().filter(|line| line.contains('=')).collect::<Vec<_>>(),
         [
             "AWS_REGION=eu-west-1",
             "TESTBED_ENDPOINT=https://Api.execute-api.eu-west-1.amazonaws.com"
@@ -195,16 +155,9 @@ fn only_the_agents_port_is_open_and_only_to_the_listed_ranges() {
             .iter()
             .all(|group| group.get("SecurityGroupIngress").is_none())
     );
-    assert_eq!(
-        launch_data(&stack)["SecurityGroupIds"],
-        json!(["BoxSecurityGroup.GroupId"])
-    );
+    assert_eq!(launch_data(&stack)["SecurityGroupIds"], json!(["BoxSecurityGroup.GroupId"]));
     assert!(launch_data(&stack).get("KeyName").is_none());
-    assert!(
-        stack.template["Parameters"]["AllowedCidrs"]
-            .get("Default")
-            .is_none()
-    );
+    assert!(stack.template["Parameters"]["AllowedCidrs"].get("Default").is_none());
     assert!(read_source("agent/src/settings.rs").contains("\"0.0.0.0:7443\""));
 }
 
@@ -213,10 +166,7 @@ fn only_the_scaler_sizes_the_groups_or_ends_a_box() {
     let stack = Stack::new(&[]);
     for (id, max) in [("HeavyGroup", 8), ("LightGroup", 4)] {
         let group = stack.get(id);
-        assert_eq!(
-            (&group["MinSize"], &group["MaxSize"]),
-            (&json!(0), &json!(max))
-        );
+        assert_eq!((&group["MinSize"], &group["MaxSize"]), (&json!(0), &json!(max)));
         assert_eq!(group["NewInstancesProtectedFromScaleIn"], true);
         for key in ["DesiredCapacity", "MaxInstanceLifetime"] {
             assert!(group.get(key).is_none(), "{id} has {key}");
@@ -227,14 +177,8 @@ fn only_the_scaler_sizes_the_groups_or_ends_a_box() {
         assert!(stack.all(&format!("AutoScaling::{kind}")).is_empty());
     }
     let variables = stack.environment("ScalerFunction");
-    assert_eq!(
-        variables["TESTBED_HEAVY_GROUP"],
-        stack.get("HeavyGroup")["AutoScalingGroupName"]
-    );
-    assert_eq!(
-        variables["TESTBED_LIGHT_GROUP"],
-        stack.get("LightGroup")["AutoScalingGroupName"]
-    );
+    assert_eq!(variables["TESTBED_HEAVY_GROUP"], stack.get("HeavyGroup")["AutoScalingGroupName"]);
+    assert_eq!(variables["TESTBED_LIGHT_GROUP"], stack.get("LightGroup")["AutoScalingGroupName"]);
 }
 
 #[test]
@@ -243,12 +187,7 @@ fn heavy_is_on_demand_and_light_is_spot_from_one_launch_template() {
     assert_eq!(stack.all("EC2::LaunchTemplate").len(), 1);
     assert!(launch_data(&stack).get("InstanceMarketOptions").is_none());
     assert_eq!(launch_data(&stack)["InstanceType"], "c7i.2xlarge");
-    assert!(
-        stack
-            .get("HeavyGroup")
-            .get("MixedInstancesPolicy")
-            .is_none()
-    );
+    assert!(stack.get("HeavyGroup").get("MixedInstancesPolicy").is_none());
 
     let mixed = &stack.get("LightGroup")["MixedInstancesPolicy"];
     assert_eq!(stack.get("LightGroup")["CapacityRebalance"], true);
@@ -274,14 +213,8 @@ fn heavy_is_on_demand_and_light_is_spot_from_one_launch_template() {
 fn an_existing_vpc_takes_the_place_of_the_stacks_own() {
     let stack = Stack::new(&[("VpcId", "vpc-1"), ("SubnetIds", "subnet-1,subnet-2")]);
     assert!(stack.all("EC2::VPC").is_empty() && stack.all("EC2::Subnet").is_empty());
-    assert_eq!(
-        each(&json!(stack.all("EC2::SecurityGroup")), "/VpcId"),
-        json!(["vpc-1", "vpc-1"])
-    );
-    assert_eq!(
-        stack.get("LightGroup")["VPCZoneIdentifier"],
-        json!(["subnet-1", "subnet-2"])
-    );
+    assert_eq!(each(&json!(stack.all("EC2::SecurityGroup")), "/VpcId"), json!(["vpc-1", "vpc-1"]));
+    assert_eq!(stack.get("LightGroup")["VPCZoneIdentifier"], json!(["subnet-1", "subnet-2"]));
     assert_eq!(stack.get("ImageInfrastructure")["SubnetId"], "subnet-1");
 }
 
@@ -293,18 +226,9 @@ fn boxes_start_from_the_parameter_that_the_first_build_makes() {
         stack.get("ImageDistribution")["Distributions"][0]["SsmParameterConfigurations"],
         json!([{ "ParameterName": name, "DataType": "aws:ec2:image" }])
     );
-    assert_eq!(
-        launch_data(&stack)["ImageId"],
-        format!("resolve:ssm:{name}")
-    );
-    assert_eq!(
-        stack.environment("ScalerFunction")["TESTBED_IMAGE_PARAMETER"],
-        name
-    );
-    assert_eq!(
-        stack.resources["LaunchTemplate"]["DependsOn"],
-        json!(["Image", "BoxPolicy"])
-    );
+    assert_eq!(launch_data(&stack)["ImageId"], format!("resolve:ssm:{name}"));
+    assert_eq!(stack.environment("ScalerFunction")["TESTBED_IMAGE_PARAMETER"], name);
+    assert_eq!(stack.resources["LaunchTemplate"]["DependsOn"], json!(["Image", "BoxPolicy"]));
     // One of the stack's own would be put back over the newest image at a deploy.
     assert!(stack.all("SSM::Parameter").is_empty());
 }
@@ -313,41 +237,20 @@ fn boxes_start_from_the_parameter_that_the_first_build_makes() {
 fn the_image_is_built_weekly_and_on_change_tested_and_tidied_away() {
     let stack = Stack::new(&[]);
     let pipeline = stack.get("ImagePipeline");
-    assert_eq!(
-        pipeline["Schedule"]["ScheduleExpression"],
-        "cron(0 3 ? * sun *)"
-    );
-    assert_eq!(
-        pipeline["Schedule"]["PipelineExecutionStartCondition"],
-        "EXPRESSION_MATCH_ONLY"
-    );
-    assert_eq!(
-        pipeline["ImageTestsConfiguration"]["ImageTestsEnabled"],
-        true
-    );
-    assert_eq!(
-        stack.get("Image")["ImagePipelineExecutionSettings"]["OnUpdate"],
-        true
-    );
-    assert_eq!(
-        ["ImageComponent", "ImageRecipe"].map(|id| &stack.get(id)["Version"]),
-        ["1.2.3"; 2]
-    );
+    assert_eq!(pipeline["Schedule"]["ScheduleExpression"], "cron(0 3 ? * sun *)");
+    assert_eq!(pipeline["Schedule"]["PipelineExecutionStartCondition"], "EXPRESSION_MATCH_ONLY");
+    assert_eq!(pipeline["ImageTestsConfiguration"]["ImageTestsEnabled"], true);
+    assert_eq!(stack.get("Image")["ImagePipelineExecutionSettings"]["OnUpdate"], true);
+    assert_eq!(["ImageComponent", "ImageRecipe"].map(|id| &stack.get(id)["Version"]), ["1.2.3"; 2]);
     let tidy = &stack.get("ImageLifecycle")["PolicyDetails"][0];
-    assert_eq!(
-        tidy["Action"]["IncludeResources"],
-        json!({ "Amis": true, "Snapshots": true })
-    );
+    assert_eq!(tidy["Action"]["IncludeResources"], json!({ "Amis": true, "Snapshots": true }));
     assert_eq!(tidy["Filter"]["RetainAtLeast"], 1);
 
     let data = text(&stack.get("ImageComponent")["Data"]);
     assert!(data.len() < 16_000);
     let phases = &serde_yaml_ng::from_str::<Value>(&data).unwrap()["phases"];
     assert_eq!(each(phases, "/name"), json!(["build", "test"]));
-    assert_eq!(
-        phases[0]["steps"][0]["inputs"][0]["source"],
-        "s3://deploy/images/1.2.3.tar"
-    );
+    assert_eq!(phases[0]["steps"][0]["inputs"][0]["source"], "s3://deploy/images/1.2.3.tar");
     assert_eq!(
         phases[1]["steps"][0]["inputs"]["commands"],
         json!(["bash /opt/testbed/host/test.sh"])
@@ -374,12 +277,7 @@ fn only_ec2_becomes_a_box_and_only_one_subject_becomes_the_workflow() {
 #[test]
 fn the_fallback_and_githubs_provider_are_optional() {
     let without = Stack::new(&[("GitHubRepository", "")]);
-    assert!(
-        !without
-            .resources
-            .keys()
-            .any(|id| id.contains("GitHub") || id.contains("Fallback"))
-    );
+    assert!(!without.resources.keys().any(|id| id.contains("GitHub") || id.contains("Fallback")));
     let shared = Stack::new(&[("CreateGitHubProvider", "false")]);
     assert!(shared.all("IAM::OIDCProvider").is_empty());
     let trust = shared.get("GitHubRole")["AssumeRolePolicyDocument"].to_string();
@@ -392,44 +290,23 @@ fn four_alarms_notify_and_are_on_the_dashboard() {
     let alarms = json!(stack.all("CloudWatch::Alarm"));
     assert_eq!(
         each(&alarms, "/MetricName"),
-        json!([
-            "DiskPercent",
-            "TriggeredRules",
-            "NoHealthyBox",
-            "QueueWaitSeconds"
-        ])
+        json!(["DiskPercent", "TriggeredRules", "NoHealthyBox", "QueueWaitSeconds"])
     );
-    assert_eq!(
-        each(&alarms, "/AlarmActions/0"),
-        json!(["Alarms", "Alarms", "Alarms", "Alarms"])
-    );
+    assert_eq!(each(&alarms, "/AlarmActions/0"), json!(["Alarms", "Alarms", "Alarms", "Alarms"]));
     let rule = &stack.get("ScalerFunction")["Events"]["ImageFailed"]["Properties"];
-    assert_eq!(
-        stack.get("ImageBuildAlarm")["Dimensions"][0]["Value"],
-        rule["RuleName"]
-    );
+    assert_eq!(stack.get("ImageBuildAlarm")["Dimensions"][0]["Value"], rule["RuleName"]);
     let images = format!(":image/{}/", text(&stack.get("ImageRecipe")["Name"]));
     assert!(text(&rule["Pattern"]["resources"][0]["prefix"]).ends_with(&images));
     let dashboard: Value =
         serde_json::from_str(&text(&stack.get("Dashboard")["DashboardBody"])).unwrap();
-    assert_eq!(
-        dashboard["widgets"][0]["properties"]["alarms"]
-            .as_array()
-            .unwrap()
-            .len(),
-        4
-    );
+    assert_eq!(dashboard["widgets"][0]["properties"]["alarms"].as_array().unwrap().len(), 4);
 }
 
 #[test]
 fn the_manual_names_every_parameter() {
     let manual = read_source("docs/deploying.md");
     let derived = ["Grants", "ImageBucket", "ImageVersion"];
-    for name in Stack::new(&[]).template["Parameters"]
-        .as_object()
-        .unwrap()
-        .keys()
-    {
+    for name in Stack::new(&[]).template["Parameters"].as_object().unwrap().keys() {
         assert!(
             derived.contains(&name.as_str()) || manual.contains(&format!("`{name}`")),
             "{name}"

@@ -77,10 +77,9 @@ fn mistakes_are_caught_before_anything_starts() {
         .exits(125)
         .says("the limit is 1 MiB");
 
-    world.repo.write(
-        "testbed.toml",
-        "project = 'shop'\n\n[presets.e2e]\nrun = 'a'\ntimeuot = '1m'",
-    );
+    world
+        .repo
+        .write("testbed.toml", "project = 'shop'\n\n[presets.e2e]\nrun = 'a'\ntimeuot = '1m'");
     assert_snapshot!(run(&["--", "true"]).seen(), @"
     exit 125
     --- stderr
@@ -94,11 +93,7 @@ fn mistakes_are_caught_before_anything_starts() {
 fn without_local_nothing_runs_on_this_machine() {
     let world = World::new();
     let marker = world.path("ran");
-    let run = || {
-        world
-            .shell(&[], &format!("touch {}", marker.display()))
-            .env("TESTBED_LOCAL", "0")
-    };
+    let run = || world.shell(&[], &format!("touch {}", marker.display())).env("TESTBED_LOCAL", "0");
     assert_snapshot!(run().output().seen(), @"
     exit 125
     --- stderr
@@ -123,30 +118,22 @@ fn a_job_cannot_call_its_own_fleet() {
     error: a job cannot call its own fleet: it could wait for the slot that it holds
     hint: this is already running on a box, so run the command directly
     ");
-    assert_eq!(
-        world.sh("echo cargo test -p testbed").ok(),
-        "cargo test -p testbed\n"
-    );
+    assert_eq!(world.sh("echo cargo test -p testbed").ok(), "cargo test -p testbed\n");
 }
 
 #[test]
 fn calls_are_signed_and_bad_credentials_are_named() {
     let world = World::new();
     let gateway = Gateway::before(&world);
-    let run = || {
-        gateway
-            .route(world.shell(&["-q"], "echo ${PRIVATE-unsent}"))
-            .env("PRIVATE", "sent")
-    };
+    let run =
+        || gateway.route(world.shell(&["-q"], "echo ${PRIVATE-unsent}")).env("PRIVATE", "sent");
     assert_eq!(run().output().ok(), "unsent\n");
     let authorization = gateway.conditions().authorization.clone();
     assert!(authorization.starts_with("AWS4-HMAC-SHA256 Credential=test/"));
     assert!(authorization.contains("/eu-west-1/execute-api/"));
 
     let none = run().env_remove("AWS_ACCESS_KEY_ID").output();
-    none.exits(125)
-        .says("error: cannot get AWS credentials")
-        .says("hint: run `aws sso login`");
+    none.exits(125).says("error: cannot get AWS credentials").says("hint: run `aws sso login`");
 
     gateway.conditions().edit = Some(Box::new(|status, body| {
         *status = StatusCode::FORBIDDEN;

@@ -34,15 +34,9 @@ fn a_run_says_its_kind_and_keeps_its_own_words_off_stdout() {
     err
     ");
 
-    world
-        .shell(&["--light"], "echo build")
-        .output()
-        .says("light job");
+    world.shell(&["--light"], "echo build").output().says("light job");
     world.shell(&["--heavy"], "true").output().says("heavy job");
-    world.repo.write(
-        "testbed.toml",
-        "heavy = ['git status']\nbefore = 'echo build'",
-    );
+    world.repo.write("testbed.toml", "heavy = ['git status']\nbefore = 'echo build'");
     world.shell(&[], "git status").output().says("heavy job");
     world.shell(&[], "true").output().says("light job");
 }
@@ -51,30 +45,17 @@ fn a_run_says_its_kind_and_keeps_its_own_words_off_stdout() {
 fn arguments_arrive_as_typed_in_the_callers_subfolder() {
     let world = World::new();
     world.repo.write("apps/my wéb/here.txt", "here");
-    let typed: [&[u8]; 8] = [
-        b"a b",
-        b"'\"",
-        b"$HOME `id`",
-        b"two\nlines",
-        b"",
-        b"--",
-        b"--local",
-        b"\xff*",
-    ];
+    let typed: [&[u8]; 8] =
+        [b"a b", b"'\"", b"$HOME `id`", b"two\nlines", b"", b"--", b"--local", b"\xff*"];
     let printf = world.testbed(&["run", "-q", "--", "printf", "%s|"]);
     let ran = printf.args(typed.map(OsStr::from_bytes)).output();
-    assert_eq!(
-        ran.exits(0).stdout_bytes,
-        [&typed.join(&b'|')[..], b"|"].concat()
-    );
+    assert_eq!(ran.exits(0).stdout_bytes, [&typed.join(&b'|')[..], b"|"].concat());
 
     // The `--` may be left out, and the flags after the program are then its own.
     let echo = world.testbed(&["run", "-q", "echo", "--heavy", "--", "x"]);
     assert_eq!(echo.output().ok(), "--heavy -- x\n");
 
-    let inside = world
-        .shell(&["-q"], "cat here.txt")
-        .cwd(world.repo.path("apps/my wéb"));
+    let inside = world.shell(&["-q"], "cat here.txt").cwd(world.repo.path("apps/my wéb"));
     assert_eq!(inside.output().ok(), "here");
 }
 
@@ -84,10 +65,7 @@ fn the_exit_status_tells_the_command_from_testbed() {
     world.sh("kill -TERM $$").exits(143);
     let quoted = world.testbed(&["run", "make && make test"]).output();
     quoted.exits(127).says("try `-- sh -c '...'`");
-    world
-        .testbed(&["run", "--", "./README.md"])
-        .output()
-        .exits(126);
+    world.testbed(&["run", "--", "./README.md"]).output().exits(126);
     assert_snapshot!(world.testbed(&["run", "--", "no-such-program"]).output().seen(), @"
     exit 127
     --- stderr
@@ -134,9 +112,7 @@ fn the_report_describes_the_run() {
 fn an_old_report_does_not_outlive_a_run_that_fails_early() {
     let world = World::new();
     world.repo.write("report.json", r#"{"exit_code": 0}"#);
-    let run = world
-        .shell(&["--report", "report.json"], "true")
-        .env_remove("TESTBED_LOCAL");
+    let run = world.shell(&["--report", "report.json"], "true").env_remove("TESTBED_LOCAL");
     run.output().exits(125);
     assert!(!world.repo.path("report.json").exists());
 }
@@ -149,10 +125,7 @@ fn the_host_runtime_has_the_callers_variables_but_no_path_into_the_worktree() {
         &["-q", "-e", "SET=a=b", "-e", "PASSED", "-e", "MISSING"],
         r#"echo "$SET $PASSED $PLAIN ${VIRTUAL_ENV-unset} $LIST""#,
     );
-    let run = run
-        .env("PASSED", "passed")
-        .env("PLAIN", "plain")
-        .env("VIRTUAL_ENV", &inside);
+    let run = run.env("PASSED", "passed").env("PLAIN", "plain").env("VIRTUAL_ENV", &inside);
     assert_snapshot!(run.env("LIST", format!("/a:{inside}/bin:/b")).output().seen(), @"
     exit 0
     --- stdout
@@ -168,24 +141,14 @@ fn a_container_gets_only_the_variables_that_are_named() {
     let world = World::in_lab();
     let config = format!("image = '{}'\nenv = ['NAMED', 'UNSET']", lab::BUSYBOX);
     world.repo.write("testbed.toml", config);
-    let run = world.shell(
-        &["-q", "-e", "FLAG=f"],
-        r#"echo "$NAMED $FLAG ${OTHER-none} $CI""#,
-    );
-    assert_eq!(
-        run.env("NAMED", "n").env("OTHER", "o").output().ok(),
-        "n f none 1\n"
-    );
+    let run = world.shell(&["-q", "-e", "FLAG=f"], r#"echo "$NAMED $FLAG ${OTHER-none} $CI""#);
+    assert_eq!(run.env("NAMED", "n").env("OTHER", "o").output().ok(), "n f none 1\n");
 }
 
 #[test]
 fn before_runs_first_and_its_failure_is_not_the_commands() {
     let world = World::new();
-    world
-        .repo
-        .write(".gitignore", ".env*\n")
-        .write(".env.test", "sent\n")
-        .write(".env", "kept");
+    world.repo.write(".gitignore", ".env*\n").write(".env.test", "sent\n").write(".env", "kept");
     let config = "include = ['.env.test']\nbefore = 'echo preparing; cat .env* > made'";
     world.repo.write("testbed.toml", config);
     assert_snapshot!(world.sh("cat made").seen(), @"
@@ -196,9 +159,7 @@ fn before_runs_first_and_its_failure_is_not_the_commands() {
     preparing
     ");
 
-    world
-        .repo
-        .write("testbed.toml", "before = 'echo no compiler; exit 2'");
+    world.repo.write("testbed.toml", "before = 'echo no compiler; exit 2'");
     let (ran, report) = world.reported(&["-q"], "echo never");
     assert_eq!(report["outcome"], "setup_failed");
     assert_snapshot!(ran.seen(), @"
@@ -240,17 +201,9 @@ fn a_waiting_job_shows_its_place_and_has_a_deadline() {
 fn a_run_from_a_git_hook_cannot_write_to_the_callers_repository() {
     let world = World::new();
     let linked = world.repo.worktree("linked");
-    world.repo.script(
-        ".git/hooks/pre-commit",
-        "testbed run -q -- git tag from-job",
-    );
-    let commit = world
-        .program("git")
-        .args(["commit", "--allow-empty", "-m", "Hooked"]);
+    world.repo.script(".git/hooks/pre-commit", "testbed run -q -- git tag from-job");
+    let commit = world.program("git").args(["commit", "--allow-empty", "-m", "Hooked"]);
     commit.cwd(linked.root()).output().ok();
-    assert_eq!(
-        world.testbed(&["jobs", "--json"]).output().json()[0]["outcome"]["code"],
-        0
-    );
+    assert_eq!(world.testbed(&["jobs", "--json"]).output().json()[0]["outcome"]["code"], 0);
     assert_eq!(world.repo.git(&["tag"]), "");
 }

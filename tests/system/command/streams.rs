@@ -19,16 +19,8 @@ fn piped(world: &World, flags: &[&str], script: &str) -> (Running, PipeReader) {
 
 fn peak_memory_mib(running: &Running) -> usize {
     let status = std::fs::read_to_string(format!("/proc/{}/status", running.pid())).unwrap();
-    let line = status
-        .lines()
-        .find(|line| line.starts_with("VmHWM"))
-        .unwrap();
-    line.split_whitespace()
-        .nth(1)
-        .unwrap()
-        .parse::<usize>()
-        .unwrap()
-        / 1024
+    let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() / 1024
 }
 
 #[test]
@@ -44,23 +36,16 @@ fn binary_data_goes_in_and_comes_out_exactly_on_each_stream() {
 #[test]
 fn a_job_ends_though_its_stdin_is_open_or_unread() {
     let world = World::new();
-    assert_eq!(
-        world.shell(&["-q"], "echo done").open_stdin().output().ok(),
-        "done\n"
-    );
-    let flooded = world
-        .shell(&["-q"], "head -c 3")
-        .stdin(vec![b'y'; 16 * MIB]);
+    assert_eq!(world.shell(&["-q"], "echo done").open_stdin().output().ok(), "done\n");
+    let flooded = world.shell(&["-q"], "head -c 3").stdin(vec![b'y'; 16 * MIB]);
     assert_eq!(flooded.output().ok(), "yyy");
 }
 
 #[test]
 fn stdin_flows_while_the_job_runs() {
     let world = World::new();
-    let mut running = world
-        .shell(&["-q"], "while read a; do echo \"got $a\"; done")
-        .open_stdin()
-        .spawn();
+    let mut running =
+        world.shell(&["-q"], "while read a; do echo \"got $a\"; done").open_stdin().spawn();
     running.send("one\n").wait_for_stdout("got one");
     running.send("two\n").close_stdin();
     assert_eq!(running.finish().ok(), "got one\ngot two\n");
@@ -78,13 +63,9 @@ fn a_reader_that_leaves_cancels_the_job_quietly() {
 #[test]
 fn output_that_cannot_be_written_is_no_success() {
     let world = World::new();
-    let full = std::fs::File::options()
-        .write(true)
-        .open("/dev/full")
-        .unwrap();
+    let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
     let ran = world.shell(&["-q"], "echo lost").stdout(full).output();
-    ran.exits(125)
-        .says("error: cannot write the output: No space left");
+    ran.exits(125).says("error: cannot write the output: No space left");
 }
 
 #[test]
@@ -101,15 +82,9 @@ fn a_stalled_reader_holds_the_job_back_and_loses_nothing() {
     wait_until("the job to fill the pipes", || filled.exists());
 
     let most = (total - MIB) as u64;
-    assert_eq!(
-        io::copy(&mut (&mut reader).take(most), &mut io::sink()).unwrap(),
-        most
-    );
+    assert_eq!(io::copy(&mut (&mut reader).take(most), &mut io::sink()).unwrap(), most);
     assert!(peak_memory_mib(&running) < 100);
-    assert_eq!(
-        io::copy(&mut reader, &mut io::sink()).unwrap(),
-        MIB as u64 - 1
-    );
+    assert_eq!(io::copy(&mut reader, &mut io::sink()).unwrap(), MIB as u64 - 1);
     running.finish().exits(9);
 }
 
@@ -117,11 +92,7 @@ fn a_stalled_reader_holds_the_job_back_and_loses_nothing() {
 fn cancel_works_while_the_reader_is_stalled() {
     let world = World::new();
     let filled = world.path("filled");
-    let script = format!(
-        "head -c {} /dev/zero; touch {}; exec yes",
-        40 * MIB,
-        filled.display()
-    );
+    let script = format!("head -c {} /dev/zero; touch {}; exec yes", 40 * MIB, filled.display());
     let (mut running, _reader) = piped(&world, &["-q"], &script);
     wait_until("the job to fill the pipes", || filled.exists());
     running.signal(Signal::TERM).finish().exits(143);

@@ -11,10 +11,7 @@ use crate::support::World;
 fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
     let world = World::new();
     let mut holder = world.occupy_the_heavy_slot();
-    world
-        .repo
-        .write("note", "at the call\n")
-        .write(".gitignore", "out/\n");
+    world.repo.write("note", "at the call\n").write(".gitignore", "out/\n");
     let report = world.path("report.json");
     let flags = [
         "--heavy",
@@ -25,11 +22,7 @@ fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
         "-e",
         "WORD=hush-hush",
     ];
-    let job = detach(
-        &world,
-        &flags,
-        "cat note -; mkdir out; echo ${#WORD} > out/a; exit 5",
-    );
+    let job = detach(&world, &flags, "cat note -; mkdir out; echo ${#WORD} > out/a; exit 5");
     world.repo.write("note", "edited later\n");
     assert_snapshot!(world.testbed(&["wait", "--for", "100ms"]).output().seen(), @"
     exit 75
@@ -40,10 +33,7 @@ fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
 
     holder.close_stdin().finish().ok();
     // From anywhere, and with no flag to say which fleet.
-    let wait = world
-        .testbed(&["wait", &job[..6]])
-        .cwd("/")
-        .env_remove("TESTBED_LOCAL");
+    let wait = world.testbed(&["wait", &job[..6]]).cwd("/").env_remove("TESTBED_LOCAL");
     assert_snapshot!(wait.output().seen(), @"
     exit 5
     --- stderr
@@ -52,17 +42,11 @@ fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
     hint: `testbed logs JOB` prints its output
     ");
     assert_eq!(world.repo.read("out/a"), "9\n");
-    assert!(
-        std::fs::read_to_string(report)
-            .unwrap()
-            .contains(r#""exit_code": 5"#)
-    );
+    assert!(std::fs::read_to_string(report).unwrap().contains(r#""exit_code": 5"#));
     assert_eq!(world.testbed(&["logs"]).output().ok(), "at the call\n");
 
     wait_for_carriers(&world);
-    let search = world
-        .program("grep")
-        .args(["-rlsa", "--devices=skip", "hush-hush"]);
+    let search = world.program("grep").args(["-rlsa", "--devices=skip", "hush-hush"]);
     assert_eq!(search.args([world.home()]).output().stdout, "");
 }
 
@@ -70,24 +54,13 @@ fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
 fn watchers_come_and_go_without_touching_the_job() {
     let world = World::new();
     let gate = world.gate("end");
-    detach(
-        &world,
-        &[],
-        &format!("echo one; {}; echo two >&2", gate.wait()),
-    );
+    detach(&world, &[], &format!("echo one; {}; echo two >&2", gate.wait()));
     let mut waiting = world.testbed(&["wait"]).spawn();
     let mut following = world.testbed(&["logs", "-f"]).spawn();
-    following
-        .wait_for_stdout("one")
-        .signal(Signal::INT)
-        .finish();
+    following.wait_for_stdout("one").signal(Signal::INT).finish();
     waiting.signal(Signal::TERM).finish();
     assert_eq!(world.testbed(&["logs"]).output().ok(), "one\n");
-    world
-        .testbed(&["wait", "--for", "0s"])
-        .output()
-        .exits(75)
-        .says("still runs on");
+    world.testbed(&["wait", "--for", "0s"]).output().exits(75).says("still runs on");
 
     let mut following = world.testbed(&["logs", "-f"]).spawn();
     following.wait_for_stdout("one");
@@ -109,11 +82,7 @@ fn watchers_come_and_go_without_touching_the_job() {
 #[test]
 fn logs_and_artifacts_outlast_the_box() {
     let world = World::new();
-    detach(
-        &world,
-        &["--artifact", "out"],
-        "echo logged; echo made > out",
-    );
+    detach(&world, &["--artifact", "out"], "echo logged; echo made > out");
     world.wait_until_idle();
     world.testbed(&["local", "down"]).output().ok();
     assert_eq!(world.testbed(&["logs"]).output().ok(), "logged\n");
@@ -125,11 +94,7 @@ fn logs_and_artifacts_outlast_the_box() {
 fn a_log_over_its_cap_keeps_head_and_tail_and_marks_the_cut() {
     let world = World::new();
     let size = 2 * (LOG_HEAD_BYTES + LOG_TAIL_BYTES);
-    detach(
-        &world,
-        &[],
-        &format!("echo head; head -c {size} /dev/zero; echo tail"),
-    );
+    detach(&world, &[], &format!("echo head; head -c {size} /dev/zero; echo tail"));
     world.testbed(&["wait"]).output().ok();
     let logs = world.testbed(&["logs"]).output();
     logs.exits(0).says("of output are cut here");
@@ -159,10 +124,7 @@ fn cancel_stops_a_job_wherever_it_stands() {
     testbed: job JOB has no log (outcome: cancelled)
     ");
 
-    world
-        .testbed(&["cancel", running.as_str().unwrap()])
-        .output()
-        .ok();
+    world.testbed(&["cancel", running.as_str().unwrap()]).output().ok();
     holder.finish().exits(130).says("was cancelled");
 
     world.sh("true").ok();
@@ -185,11 +147,7 @@ fn each_worktree_has_its_own_last_job() {
     hint: name one: `testbed jobs` lists them
     ");
     world.sh("echo main").ok();
-    world
-        .shell(&[], "echo other; exit 2")
-        .cwd(other.root())
-        .output()
-        .exits(2);
+    world.shell(&[], "echo other; exit 2").cwd(other.root()).output().exits(2);
     world.testbed(&["sync"]).output().ok();
     assert_eq!(world.testbed(&["logs"]).output().ok(), "main\n");
     world.testbed(&["wait"]).cwd(other.root()).output().exits(2);
@@ -201,35 +159,18 @@ fn each_worktree_has_its_own_last_job() {
     "#);
 
     let listing = world.testbed(&["jobs"]).output().ok();
-    let lines: Vec<Vec<&str>> = listing
-        .lines()
-        .map(|line| line.split_whitespace().collect())
-        .collect();
-    assert_eq!(
-        lines[0],
-        [
-            "JOB", "PROJECT", "CALLER", "KIND", "OUTCOME", "TOOK", "AGE", "COMMAND"
-        ]
-    );
-    assert_eq!(
-        (lines[2][1], &lines[2][3..6]),
-        ("shop", &["light", "exit", "2"][..])
-    );
+    let lines: Vec<Vec<&str>> =
+        listing.lines().map(|line| line.split_whitespace().collect()).collect();
+    assert_eq!(lines[0], ["JOB", "PROJECT", "CALLER", "KIND", "OUTCOME", "TOOK", "AGE", "COMMAND"]);
+    assert_eq!((lines[2][1], &lines[2][3..6]), ("shop", &["light", "exit", "2"][..]));
     assert!(listing.contains("sh -c 'echo other; exit 2'"), "{listing}");
 }
 
 #[test]
 fn the_log_of_a_detached_job_shows_why_its_set_up_failed() {
     let world = World::new();
-    world.repo.write(
-        "testbed.toml",
-        "[setup]\nrun = 'echo no such $((1 + 1)); exit 1'",
-    );
+    world.repo.write("testbed.toml", "[setup]\nrun = 'echo no such $((1 + 1)); exit 1'");
     detach(&world, &[], "echo never");
-    world
-        .testbed(&["wait"])
-        .output()
-        .exits(125)
-        .says("the command never started");
+    world.testbed(&["wait"]).output().exits(125).says("the command never started");
     world.testbed(&["logs"]).output().exits(0).says("no such 2");
 }

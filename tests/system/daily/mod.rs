@@ -14,10 +14,7 @@ use crate::support::{World, wait_until};
 /// Detaches a shell script, and returns the job's id.
 #[track_caller]
 fn detach(world: &World, flags: &[&str], script: &str) -> String {
-    let printed = world
-        .shell(&[flags, &["--detach"]].concat(), script)
-        .output()
-        .ok();
+    let printed = world.shell(&[flags, &["--detach"]].concat(), script).output().ok();
     printed.strip_suffix('\n').unwrap().to_owned()
 }
 
@@ -25,7 +22,5 @@ fn detach(world: &World, flags: &[&str], script: &str) -> String {
 #[track_caller]
 fn wait_for_carriers(world: &World) {
     let carried = world.home().join("carried");
-    wait_until("the carriers to leave", || {
-        carried.read_dir().unwrap().next().is_none()
-    });
+    wait_until("the carriers to leave", || carried.read_dir().unwrap().next().is_none());
 }

@@ -7,10 +7,7 @@ use crate::support::World;
 use crate::support::gateway::Gateway;
 
 fn first_box(world: &World) -> String {
-    world.status()["boxes"][0]["box_id"]
-        .as_str()
-        .unwrap()
-        .to_owned()
+    world.status()["boxes"][0]["box_id"].as_str().unwrap().to_owned()
 }
 
 #[test]
@@ -20,24 +17,13 @@ fn status_shows_who_holds_and_who_waits_as_plain_text() {
     super::detach(&world, &["--heavy"], "echo '\x1b[2J\u{9b}\n'");
     for verb in ["status", "jobs"] {
         let shown = world.testbed(&[verb]).output().ok();
-        assert!(
-            shown.contains("echo holding") && shown.contains(r"\u{1b}[2J"),
-            "{shown}"
-        );
-        assert!(
-            !shown.contains(|c: char| c.is_control() && c != '\n'),
-            "{shown:?}"
-        );
+        assert!(shown.contains("echo holding") && shown.contains(r"\u{1b}[2J"), "{shown}");
+        assert!(!shown.contains(|c: char| c.is_control() && c != '\n'), "{shown:?}");
     }
     let json = world.testbed(&["status", "--json"]).output();
     assert!(!json.ok().contains(['\x1b', '\u{9b}']));
     let status = json.json();
-    assert!(
-        status["queue"][0]["command"]
-            .as_str()
-            .unwrap()
-            .contains("\x1b[2J\u{9b}")
-    );
+    assert!(status["queue"][0]["command"].as_str().unwrap().contains("\x1b[2J\u{9b}"));
     assert_eq!(status["boxes"][0]["slots"][0]["job"]["project"], "shop");
     assert_eq!(status["queue"][0]["kind"], "heavy");
     world.testbed(&["cancel"]).output().ok();
@@ -48,29 +34,13 @@ fn status_shows_who_holds_and_who_waits_as_plain_text() {
 fn sync_warms_a_box_and_runs_nothing() {
     let world = World::new();
     let marker = world.path("ran");
-    world.repo.write(
-        "testbed.toml",
-        format!("before = 'touch {}'", marker.display()),
-    );
-    world
-        .repo
-        .write(".gitignore", ".env\n")
-        .write(".env", "")
-        .write("large", noise(300_000));
-    let dry = world
-        .testbed(&["sync", "--dry-run"])
-        .env_remove("TESTBED_LOCAL")
-        .output();
+    world.repo.write("testbed.toml", format!("before = 'touch {}'", marker.display()));
+    world.repo.write(".gitignore", ".env\n").write(".env", "").write("large", noise(300_000));
+    let dry = world.testbed(&["sync", "--dry-run"]).env_remove("TESTBED_LOCAL").output();
     assert_eq!(dry.ok(), ".gitignore\nREADME.md\nlarge\ntestbed.toml\n");
     dry.says("4 files of ").says("3 not committed");
-    let listed = world
-        .testbed(&["sync", "--dry-run", "--json"])
-        .output()
-        .json();
-    assert_eq!(
-        listed["files"][2],
-        serde_json::json!({"path": "large", "bytes": 300_000})
-    );
+    let listed = world.testbed(&["sync", "--dry-run", "--json"]).output().json();
+    assert_eq!(listed["files"][2], serde_json::json!({"path": "large", "bytes": 300_000}));
     assert!(!world.home().join("local").exists());
 
     world.up(&["--heavy", "1:1", "--light", "0:0"]);
@@ -112,10 +82,7 @@ fn ip_and_ssh_find_a_box_by_its_prefix() {
     let world = World::new();
     world.up(&["--heavy", "1:1", "--light", "0:0"]);
     let name = first_box(&world);
-    assert_eq!(
-        world.testbed(&["ip", &name[..3]]).output().ok(),
-        "127.0.0.1\n"
-    );
+    assert_eq!(world.testbed(&["ip", &name[..3]]).output().ok(), "127.0.0.1\n");
     assert_snapshot!(world.testbed(&["ip", "i-0"]).output().seen(), @"
     exit 125
     --- stderr
@@ -130,11 +97,8 @@ fn ip_and_ssh_find_a_box_by_its_prefix() {
     ");
 
     let gateway = Gateway::before(&world);
-    let ssh = || {
-        gateway
-            .route(world.testbed(&["ssh", &name[..3]]))
-            .env("PATH", world.repo.path("bin"))
-    };
+    let ssh =
+        || gateway.route(world.testbed(&["ssh", &name[..3]])).env("PATH", world.repo.path("bin"));
     assert_snapshot!(ssh().output().seen(), @"
     exit 125
     --- stderr

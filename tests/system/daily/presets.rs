@@ -28,11 +28,7 @@ run = "testbed run -- true"
 #[test]
 fn a_preset_runs_from_the_root_with_its_settings() {
     let world = World::new();
-    world
-        .repo
-        .write("testbed.toml", CONFIG)
-        .write("web/a", "")
-        .write(".gitignore", "out\n");
+    world.repo.write("testbed.toml", CONFIG).write("web/a", "").write(".gitignore", "out\n");
     let preset = |args: &[&str]| {
         let run = world.testbed(&["run", "--preset"]).args(args);
         run.cwd(world.repo.path("web")).env("TEAM", "red").output()
@@ -48,16 +44,9 @@ fn a_preset_runs_from_the_root_with_its_settings() {
     assert_eq!(world.repo.read("out"), "A shop.\n");
 
     preset(&["e2e", "--heavy"]).exits(0).says("heavy job");
-    preset(&["slow"])
-        .exits(124)
-        .says("heavy job")
-        .says("limit of 1s");
-    preset(&["slow", "--timeout", "500ms"])
-        .exits(124)
-        .says("limit of 0.5s");
-    preset(&["nested"])
-        .exits(125)
-        .says("cannot be testbed itself");
+    preset(&["slow"]).exits(124).says("heavy job").says("limit of 1s");
+    preset(&["slow", "--timeout", "500ms"]).exits(124).says("limit of 0.5s");
+    preset(&["nested"]).exits(125).says("cannot be testbed itself");
     assert_snapshot!(preset(&["format", "--detach"]).seen(), @"
     exit 125
     --- stderr

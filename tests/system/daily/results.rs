@@ -13,16 +13,10 @@ const JUNIT: &str = r#"<testsuites><testsuite name="cart">
 #[test]
 fn a_failed_run_brings_its_artifacts_and_names_its_failing_tests() {
     let world = World::new();
-    world
-        .repo
-        .write("web/[id]/junit", JUNIT)
-        .write(".gitignore", "out/\n");
+    world.repo.write("web/[id]/junit", JUNIT).write(".gitignore", "out/\n");
     let script =
         "mkdir -p out/deep ../out; cp junit out/deep/junit.xml; touch out/other ../out/up; exit 1";
-    let run = world.shell(
-        &["--artifact", "./out/**/*.xml", "--artifact", "../out"],
-        script,
-    );
+    let run = world.shell(&["--artifact", "./out/**/*.xml", "--artifact", "../out"], script);
     assert_snapshot!(run.cwd(world.repo.path("web/[id]")).output().seen(), @r"
     exit 1
     --- stderr
@@ -50,11 +44,7 @@ fn pull_applies_changes_and_never_overwrites_the_users_own() {
     for file in ["changed", "deleted", "contested"] {
         world.repo.write(file, "old\n");
     }
-    world
-        .repo
-        .write("testbed.toml", "")
-        .write(".gitignore", "ignored\n")
-        .commit("Add files");
+    world.repo.write("testbed.toml", "").write(".gitignore", "ignored\n").commit("Add files");
     let script = "for f in changed contested added ignored testbed.toml; do echo '# job' > $f; done
         rm deleted; echo ready; cat";
     let mut running = world.shell(&["--pull"], script).open_stdin().spawn();
@@ -82,9 +72,7 @@ fn a_stopped_command_gives_its_artifacts_and_pulls_nothing() {
     let world = World::new();
     world.repo.write(".gitignore", "trace\n");
     let script = "echo half > README.md; echo kept > trace; echo ready; exec sleep 600";
-    let mut running = world
-        .shell(&["--pull", "--artifact", "trace"], script)
-        .spawn();
+    let mut running = world.shell(&["--pull", "--artifact", "trace"], script).spawn();
     running.wait_for_stdout("ready");
     world.testbed(&["cancel"]).output().ok();
     assert_snapshot!(running.finish().seen(), @"
@@ -98,26 +86,14 @@ fn a_stopped_command_gives_its_artifacts_and_pulls_nothing() {
     error: job JOB was cancelled
     hint: `testbed logs JOB` prints its output
     ");
-    assert_eq!(
-        [world.repo.read("README.md"), world.repo.read("trace")],
-        ["A shop.\n", "kept\n"]
-    );
+    assert_eq!([world.repo.read("README.md"), world.repo.read("trace")], ["A shop.\n", "kept\n"]);
 }
 
 #[test]
 fn an_artifact_never_replaces_a_source() {
     let world = World::new();
-    world
-        .shell(
-            &["--artifact", "*.md"],
-            "echo job > README.md; echo job > new.md",
-        )
-        .output()
-        .ok();
-    assert_eq!(
-        [world.repo.read("README.md"), world.repo.read("new.md")],
-        ["A shop.\n", "job\n"]
-    );
+    world.shell(&["--artifact", "*.md"], "echo job > README.md; echo job > new.md").output().ok();
+    assert_eq!([world.repo.read("README.md"), world.repo.read("new.md")], ["A shop.\n", "job\n"]);
 }
 
 #[test]
@@ -127,6 +103,5 @@ fn running_out_of_memory_names_the_limit_and_the_flag() {
     world.settings("[policy]\nlight_mib = 64");
     let (ran, report) = world.reported(&["-q", "--image", lab::BUSYBOX], "exec tail /dev/zero");
     assert_eq!(report["outcome"], "out_of_memory");
-    ran.exits(137)
-        .says("a light slot has 64 MiB\nhint: run it with --heavy");
+    ran.exits(137).says("a light slot has 64 MiB\nhint: run it with --heavy");
 }

@@ -10,10 +10,7 @@ fn init_writes_what_it_detects_and_keeps_what_exists() {
     let world = World::new();
     let package =
         r#"{"scripts": {"test": "vitest", "dev": "vite", "test:e2e": "playwright test"}}"#;
-    world
-        .repo
-        .write("package.json", package)
-        .write("pnpm-lock.yaml", "");
+    world.repo.write("package.json", package).write("pnpm-lock.yaml", "");
     let init = world.testbed(&["init", "--endpoint", "https://shop.invalid"]);
     assert_snapshot!(init.output().seen(), @"
     exit 0
@@ -37,25 +34,12 @@ fn init_writes_what_it_detects_and_keeps_what_exists() {
     run = "pnpm run test:e2e"
     artifacts = ["test-results/**", "playwright-report/**"]
     "#);
-    assert!(
-        world
-            .repo
-            .read(".claude/skills/testbed/SKILL.md")
-            .contains("testbed wait --for")
-    );
+    assert!(world.repo.read(".claude/skills/testbed/SKILL.md").contains("testbed wait --for"));
 
     world.repo.write("testbed.toml", "# mine");
-    world
-        .testbed(&["init"])
-        .output()
-        .exits(0)
-        .says("kept testbed.toml");
+    world.testbed(&["init"]).output().exits(0).says("kept testbed.toml");
     assert_eq!(world.repo.read("testbed.toml"), "# mine");
-    world
-        .testbed(&["init", "--force"])
-        .output()
-        .exits(0)
-        .says("wrote testbed.toml");
+    world.testbed(&["init", "--force"]).output().exits(0).says("wrote testbed.toml");
 }
 
 #[test]
@@ -101,32 +85,21 @@ fn doctor_follows_the_way_to_a_box_and_says_what_to_mend() {
     ok    box BOX: answers at ADDRESS
     ");
     let no_keys = doctor().env_remove("AWS_ACCESS_KEY_ID").output();
-    assert!(
-        no_keys.exits(125).stdout.contains("FAIL  credentials"),
-        "{no_keys}"
-    );
+    assert!(no_keys.exits(125).stdout.contains("FAIL  credentials"), "{no_keys}");
 
     gateway.conditions().edit = Some(Box::new(|_, status| {
         status["now"] = "2020-01-01T00:00:00Z".into();
         status["boxes"][0]["certificate"] = "ab".repeat(32).into();
     }));
     let sick = doctor().output();
-    for line in [
-        "FAIL  clock",
-        "set its time from the network",
-        "FAIL  box",
-        "may intercept TLS",
-    ] {
+    for line in ["FAIL  clock", "set its time from the network", "FAIL  box", "may intercept TLS"] {
         assert!(sick.exits(125).stdout.contains(line), "{sick}");
     }
 
     world.repo.write("testbed.toml", "imgae = 'a'");
     let checks = world.testbed(&["doctor", "--json"]).output();
     let checks: serde_json::Value = serde_json::from_str(&checks.exits(125).stdout).unwrap();
-    assert_eq!(
-        (&checks[1]["check"], &checks[1]["ok"]),
-        (&"config".into(), &false.into())
-    );
+    assert_eq!((&checks[1]["check"], &checks[1]["ok"]), (&"config".into(), &false.into()));
 }
 
 #[test]

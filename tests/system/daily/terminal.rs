@@ -17,25 +17,15 @@ fn the_job_gets_the_size_the_keys_and_ctrl_c() {
     running.send("ana\r").wait_for_stdout("hello ana");
     terminal.resize(40, 120);
     running.wait_for_stdout("40 120");
-    running
-        .send("\x03")
-        .wait_for_stdout("interrupted")
-        .finish()
-        .exits(7);
+    running.send("\x03").wait_for_stdout("interrupted").finish().exits(7);
     assert!(terminal.is_cooked());
 }
 
 #[test]
 fn the_terminal_is_restored_when_testbed_is_told_to_stop() {
     let (world, terminal) = (World::new(), Terminal::new(24, 80));
-    let mut running = world
-        .shell(&["-t"], "echo ready; exec sleep 600")
-        .spawn_on(&terminal);
-    running
-        .wait_for_stdout("ready")
-        .signal(Signal::TERM)
-        .finish()
-        .exits(143);
+    let mut running = world.shell(&["-t"], "echo ready; exec sleep 600").spawn_on(&terminal);
+    running.wait_for_stdout("ready").signal(Signal::TERM).finish().exits(143);
     assert!(terminal.is_cooked());
 }
 
@@ -44,15 +34,8 @@ fn without_t_lines_reach_the_job_and_ctrl_c_cancels_it() {
     let (world, terminal) = (World::new(), Terminal::new(24, 80));
     let script = "test -t 1 || echo no terminal; read name; echo hello $name; exec sleep 600";
     let mut running = world.shell(&[], script).spawn_on(&terminal);
-    running
-        .wait_for_stdout("no terminal")
-        .send("ana\r")
-        .wait_for_stdout("hello ana");
-    running
-        .send("\x03")
-        .wait_for_stdout("is cancelled")
-        .finish()
-        .exits(130);
+    running.wait_for_stdout("no terminal").send("ana\r").wait_for_stdout("hello ana");
+    running.send("\x03").wait_for_stdout("is cancelled").finish().exits(130);
 }
 
 #[test]
@@ -74,14 +57,9 @@ fn a_long_sync_shows_a_bar() {
     let (world, terminal) = (World::new(), Terminal::new(24, 120));
     world.repo.write("large", noise(24 << 20));
     let gateway = Gateway::before(&world);
-    gateway
-        .conditions()
-        .faults
-        .push_back(Fault::StallUp(100_000));
+    gateway.conditions().faults.push_back(Fault::StallUp(100_000));
     let mut running = gateway.route(world.shell(&[], "true")).spawn_on(&terminal);
-    running
-        .wait_for_stdout("sending the worktree [")
-        .wait_for_stdout(" of 24.");
+    running.wait_for_stdout("sending the worktree [").wait_for_stdout(" of 24.");
 }
 
 #[test]
@@ -93,10 +71,6 @@ fn status_watch_redraws_as_the_fleet_changes() {
     holder.close_stdin();
     wait_until("the slot to show as free", || {
         let screens = watching.stdout();
-        screens
-            .rsplit("\x1b[2J")
-            .next()
-            .unwrap()
-            .contains("heavy  free")
+        screens.rsplit("\x1b[2J").next().unwrap().contains("heavy  free")
     });
 }

@@ -48,19 +48,11 @@ fn a_light_job_that_loses_its_box_runs_again_unless_it_has_read_stdin() {
     let flags = ["--light", "--report", report.to_str().unwrap()];
     let mut retried = started(world.shell(&flags, &once(&world.path("retried"))).spawn());
     let reading = format!("read line; {}", once(&world.path("reader")));
-    let mut reader = started(
-        world
-            .shell(&["--light"], &reading)
-            .stdin("a line\n")
-            .spawn(),
-    );
+    let mut reader = started(world.shell(&["--light"], &reading).stdin("a line\n").spawn());
     let lost = hang(&world, "light");
 
     let ran = retried.finish();
-    assert_eq!(
-        ran.says(&format!("lost its box {lost}")).ok(),
-        "first\nagain\n"
-    );
+    assert_eq!(ran.says(&format!("lost its box {lost}")).ok(), "first\nagain\n");
     let report: serde_json::Value =
         serde_json::from_slice(&std::fs::read(report).unwrap()).unwrap();
     assert!(report["attempts"] == 2 && report["box"] != lost, "{report}");
@@ -73,10 +65,7 @@ fn a_heavy_job_that_loses_its_box_is_lost_and_the_box_is_replaced() {
     let mut job = started(world.shell(&["--heavy"], &once(&world.path("ran"))).spawn());
     let lost = hang(&world, "heavy");
     let ran = job.finish();
-    assert_eq!(
-        ran.exits(125).says(&format!("box {lost} was lost")).stdout,
-        "first\n"
-    );
+    assert_eq!(ran.exits(125).says(&format!("box {lost} was lost")).stdout, "first\n");
     let (ran, report) = world.reported(&["--heavy"], "echo next");
     assert_eq!(ran.ok(), "next\n");
     assert_ne!(report["box"], lost);
@@ -99,18 +88,11 @@ fn an_unlocked_job_is_stopped_before_the_next_one_has_its_slot() {
             )
             .spawn(),
     );
-    let mut next = world
-        .shell(
-            &["--heavy"],
-            &format!("flock -n '{}' echo alone", lock.display()),
-        )
-        .spawn();
+    let mut next =
+        world.shell(&["--heavy"], &format!("flock -n '{}' echo alone", lock.display())).spawn();
     next.wait_for_stderr("in the queue");
     let host = boxes(&world, 1)[0]["box_id"].clone();
-    world
-        .testbed(&["unlock", host.as_str().unwrap(), "0"])
-        .output()
-        .ok();
+    world.testbed(&["unlock", host.as_str().unwrap(), "0"]).output().ok();
     assert_eq!(next.finish().ok(), "alone\n");
     assert_ne!(stuck.finish().code, 0);
 }

@@ -23,9 +23,7 @@ fn the_fleet_follows_the_backlog_up_to_its_maximum_and_back_around_a_running_job
     assert!(boxes(&world, 1)[0]["slots"][0]["job"].is_object());
     passes(survivor, &long);
     boxes(&world, 0);
-    wait_until("the last agent to be removed", || {
-        probe::boxes(&world).is_empty()
-    });
+    wait_until("the last agent to be removed", || probe::boxes(&world).is_empty());
     let shown = world.testbed(&["status"]).output().ok();
     assert!(shown.contains("it has had no job for"), "{shown}");
 }
@@ -40,10 +38,7 @@ fn light_jobs_get_a_spot_box_once_the_light_slot_has_been_busy() {
     for job in &mut jobs {
         job.wait_for_stdout("started");
     }
-    let groups: Vec<_> = boxes(&world, 2)
-        .iter()
-        .map(|host| host["group"].clone())
-        .collect();
+    let groups: Vec<_> = boxes(&world, 2).iter().map(|host| host["group"].clone()).collect();
     assert_eq!(groups, ["heavy", "light"]);
     for job in jobs {
         passes(job, &gate);
@@ -66,20 +61,12 @@ fn a_box_on_an_old_image_finishes_its_job_while_its_successor_serves() {
     let draining = |host: &serde_json::Value| {
         host["box_id"] == old && host["draining"] == "the current image is two"
     };
-    wait_until("the old box to drain", || {
-        boxes(&world, 2).iter().any(draining)
-    });
+    wait_until("the old box to drain", || boxes(&world, 2).iter().any(draining));
     let (ran, report) = world.reported(&["--light"], "true");
     ran.ok();
-    assert_ne!(
-        report["box"], old,
-        "its light slot is free, and still it takes no job"
-    );
+    assert_ne!(report["box"], old, "its light slot is free, and still it takes no job");
 
     passes(job, &gate);
     let left = &boxes(&world, 1)[0];
-    assert_eq!(
-        (&left["box_id"], left["ami"].as_str()),
-        (&report["box"], Some("two"))
-    );
+    assert_eq!((&left["box_id"], left["ami"].as_str()), (&report["box"], Some("two")));
 }

@@ -12,17 +12,12 @@ use crate::support::{Gate, World, wait_until};
 fn a_failed_set_up_shows_its_output_and_is_tried_again() {
     let world = World::new();
     let mended = world.path("mended");
-    let run = format!(
-        "echo half >> made; echo no such package; [ -e '{}' ] || exit 7",
-        mended.display()
-    );
+    let run =
+        format!("echo half >> made; echo no such package; [ -e '{}' ] || exit 7", mended.display());
     set_up(&world, None, &run, "");
     setup_fails(&world).says("no such package").says("status 7");
     world.sh("true").exits(125).says("no such package");
-    assert_eq!(
-        world.shell(&["--no-setup"], "ls").output().ok(),
-        "README.md\ntestbed.toml\n"
-    );
+    assert_eq!(world.shell(&["--no-setup"], "ls").output().ok(), "README.md\ntestbed.toml\n");
 
     fs::write(mended, "").unwrap();
     assert_eq!(world.sh("cat made").ok(), "half\n");
@@ -49,12 +44,7 @@ fn an_input_outside_the_repository_or_a_broken_glob_is_refused() {
 fn a_set_up_that_rewrites_source_fails_and_names_the_file() {
     for (world, image) in runtimes() {
         world.repo.write("deps/app.lock", "1\n");
-        set_up(
-            &world,
-            image,
-            "touch made; echo 2 >> deps/app.lock",
-            "inputs = ['deps']",
-        );
+        set_up(&world, image, "touch made; echo 2 >> deps/app.lock", "inputs = ['deps']");
         setup_fails(&world).says("set-up changed the source file deps/app.lock");
         assert!(stored(&world, "/layers/v1/").is_empty());
         assert_eq!(world.repo.read("deps/app.lock"), "1\n");
@@ -120,20 +110,12 @@ fn a_lockfile_whose_package_manager_is_missing_does_not_stop_a_plain_command() {
         std::os::unix::fs::symlink(tool, tools.join(tool.rsplit('/').next().unwrap())).unwrap();
     }
     world.set_env("PATH", tools);
-    world
-        .repo
-        .write("package.json", r#"{"scripts": {"postinstall": "exit 1"}}"#);
-    world
-        .repo
-        .write("pnpm-lock.yaml", "lockfileVersion: '9.0'\n");
+    world.repo.write("package.json", r#"{"scripts": {"postinstall": "exit 1"}}"#);
+    world.repo.write("pnpm-lock.yaml", "lockfileVersion: '9.0'\n");
     let job = world.shell(&[], "echo plain").output();
     job.says("running without dependencies: pnpm-lock.yaml needs pnpm, which is not on your PATH");
     assert_eq!(job.ok(), "plain\n");
 
-    world
-        .repo
-        .write("pnpm-lock.yaml", "a: 1\n<<<<<<< HEAD\n  b: 2\n");
-    setup_fails(&world)
-        .says("pnpm-lock.yaml")
-        .says("--no-setup");
+    world.repo.write("pnpm-lock.yaml", "a: 1\n<<<<<<< HEAD\n  b: 2\n");
+    setup_fails(&world).says("pnpm-lock.yaml").says("--no-setup");
 }

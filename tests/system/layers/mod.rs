@@ -30,9 +30,7 @@ fn one_light_box(world: &World) {
 /// Both runtimes, each in a world of its own.
 fn runtimes() -> impl Iterator<Item = (World, Option<&'static str>)> {
     let images = [None, Some(lab::BUSYBOX)].into_iter();
-    images
-        .map(|image| (World::in_lab(), image))
-        .inspect(|(world, _)| one_light_box(world))
+    images.map(|image| (World::in_lab(), image)).inspect(|(world, _)| one_light_box(world))
 }
 
 /// A world whose tools can reach the machine's package registries, as the tests' own can.
@@ -51,25 +49,14 @@ fn world_with_registries() -> World {
 fn setup_fails(world: &World) -> Ran {
     let (ran, report) = world.reported(&[], "echo the command ran");
     ran.exits(125);
-    assert_eq!(
-        (report["outcome"].as_str(), &*ran.stdout),
-        (Some("setup_failed"), ""),
-        "{ran}"
-    );
+    assert_eq!((report["outcome"].as_str(), &*ran.stdout), (Some("setup_failed"), ""), "{ran}");
     ran
 }
 
 /// Every file or link on the boxes' disks whose path holds `part`.
 fn stored(world: &World, part: &str) -> Vec<PathBuf> {
-    let entries = walkdir::WalkDir::new(world.home())
-        .same_file_system(true)
-        .sort_by_file_name();
-    let files = entries
-        .into_iter()
-        .flatten()
-        .filter(|entry| !entry.file_type().is_dir());
+    let entries = walkdir::WalkDir::new(world.home()).same_file_system(true).sort_by_file_name();
+    let files = entries.into_iter().flatten().filter(|entry| !entry.file_type().is_dir());
     let paths = files.map(walkdir::DirEntry::into_path);
-    paths
-        .filter(|path| path.to_string_lossy().contains(part))
-        .collect()
+    paths.filter(|path| path.to_string_lossy().contains(part)).collect()
 }

@@ -35,18 +35,10 @@ fn dependencies_are_installed_once_and_the_projects_scripts_run_in_every_job() {
         )
     };
     cli("one").write("packages/generator/package.json", generator.to_string());
-    world
-        .repo
-        .write(".npmrc", registry.npmrc())
-        .write("testbed.toml", &config);
+    world.repo.write(".npmrc", registry.npmrc()).write("testbed.toml", &config);
     world
         .program("npm")
-        .args([
-            "install",
-            "--package-lock-only",
-            "--ignore-scripts",
-            "--no-audit",
-        ])
+        .args(["install", "--package-lock-only", "--ignore-scripts", "--no-audit"])
         .output()
         .ok();
     one_light_box(&world);
@@ -59,17 +51,10 @@ fn dependencies_are_installed_once_and_the_projects_scripts_run_in_every_job() {
     assert_eq!(world.sh(job).ok(), format!("two\ntwo\n1.2.3\n{stamp}"));
 
     root("echo no schema; exit 3");
-    setup_fails(&world)
-        .says("no schema")
-        .says("the postinstall script of package.json");
-    world.repo.write(
-        "testbed.toml",
-        format!("{config}setup.lifecycle_scripts = false"),
-    );
+    setup_fails(&world).says("no schema").says("the postinstall script of package.json");
+    world.repo.write("testbed.toml", format!("{config}setup.lifecycle_scripts = false"));
     assert_eq!(
-        world
-            .sh("[ ! -e packages/generator/dist ] && cat node_modules/@shop/built/stamp")
-            .ok(),
+        world.sh("[ ! -e packages/generator/dist ] && cat node_modules/@shop/built/stamp").ok(),
         stamp
     );
 }

@@ -33,16 +33,9 @@ impl Shop {
         for name in ["plain", "patched", "extra"] {
             registry.publish(&world, name, json!({}));
         }
-        registry.publish(
-            &world,
-            "built",
-            json!({"scripts": {"postinstall": install_script}}),
-        );
+        registry.publish(&world, "built", json!({"scripts": {"postinstall": install_script}}));
         let packed = [
-            (
-                "package/package.json",
-                r#"{"name": "packed", "version": "1.0.0"}"#,
-            ),
+            ("package/package.json", r#"{"name": "packed", "version": "1.0.0"}"#),
             ("package/index.js", "module.exports = 'packed'"),
         ];
         let lib = json!({
@@ -58,23 +51,13 @@ impl Shop {
             .write(".npmrc", registry.npmrc())
             .write("pnpm-workspace.yaml", WORKSPACE)
             .write("vendor/packed.tgz", archive(&world, "tar.gz", &packed))
-            .write(
-                "vendor/copied/package.json",
-                r#"{"name": "copied", "version": "1.0.0"}"#,
-            )
+            .write("vendor/copied/package.json", r#"{"name": "copied", "version": "1.0.0"}"#)
             .write("vendor/copied/index.js", "module.exports = 'copied'")
             .write("packages/lib/package.json", lib.to_string())
             .write("packages/lib/source.js", "module.exports = 'lib'")
-            .write(
-                "packages/lib/greet.js",
-                "#!/usr/bin/env node\nconsole.log('hello')",
-            );
+            .write("packages/lib/greet.js", "#!/usr/bin/env node\nconsole.log('hello')");
         one_light_box(&world);
-        let shop = Self {
-            world,
-            registry,
-            version,
-        };
+        let shop = Self { world, registry, version };
         shop.patch("mended");
         shop.depend_on("plain").lock();
         shop
@@ -109,14 +92,9 @@ impl Shop {
     fn lock(&self) {
         let pnpm = match self.version {
             LAB_PNPM => self.world.program("pnpm"),
-            other => self
-                .world
-                .program("npx")
-                .args(["--yes", &format!("pnpm@{other}")]),
+            other => self.world.program("npx").args(["--yes", &format!("pnpm@{other}")]),
         };
-        pnpm.args(["install", "--lockfile-only", "--ignore-scripts"])
-            .output()
-            .ok();
+        pnpm.args(["install", "--lockfile-only", "--ignore-scripts"]).output().ok();
         self.registry.downloads();
     }
 
@@ -124,28 +102,18 @@ impl Shop {
     #[track_caller]
     fn exports(&self, names: &str) -> String {
         let print = "for (const n of process.argv.slice(1)) try { console.log(require(n)) } catch { console.log('none') }";
-        let job = self
-            .world
-            .shell(&[], &format!("node -e \"{print}\" {names}"))
-            .output();
+        let job = self.world.shell(&[], &format!("node -e \"{print}\" {names}")).output();
         job.ok().trim().replace('\n', " ")
     }
 
     fn store(&self) -> Vec<Vec<u8>> {
         let files = stored(&self.world, "/pnpm-store/v1/").into_iter();
-        files
-            .filter(|path| path.is_file())
-            .map(|path| fs::read(path).unwrap())
-            .collect()
+        files.filter(|path| path.is_file()).map(|path| fs::read(path).unwrap()).collect()
     }
 }
 
 fn follows_the_tree_and_shares_a_store(version: &'static str) {
-    let shop = Shop::new(
-        version,
-        Some(lab::JOB),
-        &format!("{STAMP} > stamp; {SPOIL_STORE}"),
-    );
+    let shop = Shop::new(version, Some(lab::JOB), &format!("{STAMP} > stamp; {SPOIL_STORE}"));
     let (world, repo) = (&shop.world, &shop.world.repo);
     let all = "@shop/plain @shop/patched copied packed lib";
     assert_eq!(shop.exports(all), "plain mended copied packed lib");
@@ -160,10 +128,7 @@ fn follows_the_tree_and_shares_a_store(version: &'static str) {
     let stamp = "cat node_modules/@shop/built/stamp";
     let first = world.sh(stamp).ok();
     repo.write("packages/lib/source.js", "module.exports = 'edited'");
-    repo.write(
-        "packages/lib/greet.js",
-        "#!/usr/bin/env node\nconsole.log(require('.'))",
-    );
+    repo.write("packages/lib/greet.js", "#!/usr/bin/env node\nconsole.log(require('.'))");
     let pnpm =
         format!(r#"pnpm --version; env -i PATH="$PATH" HOME="$HOME" pnpm --silent hello; {stamp}"#);
     assert_eq!(world.sh(&pnpm).ok(), format!("{version}\nedited\n{first}"));
@@ -184,9 +149,7 @@ fn follows_the_tree_and_shares_a_store(version: &'static str) {
     assert_eq!(shop.registry.downloads(), ["extra-1.0.0.tgz"]);
 
     shop.depend_on("plain");
-    setup_fails(world)
-        .says("OUTDATED_LOCKFILE")
-        .says("run `pnpm install`");
+    setup_fails(world).says("OUTDATED_LOCKFILE").says("run `pnpm install`");
 }
 
 #[test]
@@ -233,15 +196,8 @@ fn a_private_registry_gets_its_token_and_no_job_or_file_does() {
     (world.repo)
         .write("testbed.toml", &config)
         .write(".npmrc", registry.npmrc())
-        .write(
-            "package.json",
-            r#"{"dependencies": {"@shop/private": "1.0.0"}}"#,
-        );
-    world
-        .program("pnpm")
-        .args(["install", "--lockfile-only"])
-        .output()
-        .ok();
+        .write("package.json", r#"{"dependencies": {"@shop/private": "1.0.0"}}"#);
+    world.program("pnpm").args(["install", "--lockfile-only"]).output().ok();
     registry.require(&token);
     // Later versions send no token over plain HTTP.
     let pinned = json!({"packageManager": format!("pnpm@{PNPM_10}"), "dependencies": {"@shop/private": "1.0.0"}});
@@ -251,9 +207,7 @@ fn a_private_registry_gets_its_token_and_no_job_or_file_does() {
 
     let auth = registry.url.replace("http:", "") + "/:_authToken=${NPM_TOKEN}\n";
     world.repo.write(".npmrc", registry.npmrc() + &auth);
-    world
-        .repo
-        .write("testbed.toml", config + "setup.secrets = ['app']");
+    world.repo.write("testbed.toml", config + "setup.secrets = ['app']");
     for _ in 0..2 {
         let job = world.sh(r#"node -p "require('@shop/private')"; echo "${NPM_TOKEN-unset}""#);
         assert_eq!(job.ok(), "private\nunset\n");
@@ -269,11 +223,7 @@ fn a_private_registry_gets_its_token_and_no_job_or_file_does() {
 
     for file in stored(&world, "").into_iter().filter(|path| path.is_file()) {
         let bytes = fs::read(&file).unwrap_or_default();
-        assert!(
-            !String::from_utf8_lossy(&bytes).contains(&token),
-            "{}",
-            file.display()
-        );
+        assert!(!String::from_utf8_lossy(&bytes).contains(&token), "{}", file.display());
     }
 }
 

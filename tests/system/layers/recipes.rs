@@ -18,10 +18,7 @@ fn recipe(heading: &str) -> &'static str {
 fn cargo_builds_only_the_projects_own_crates_in_a_job() {
     let mut world = World::in_lab();
     let toolchain = Path::new(env!("CARGO")).parent().unwrap().display();
-    world.set_env(
-        "PATH",
-        format!("{toolchain}:{}", std::env::var("PATH").unwrap()),
-    );
+    world.set_env("PATH", format!("{toolchain}:{}", std::env::var("PATH").unwrap()));
     let package =
         |name: &str| format!("[package]\nname = {name:?}\nversion = '1.0.0'\nedition = '2024'\n");
     let dependency = world.empty_repo("answer");
@@ -29,10 +26,7 @@ fn cargo_builds_only_the_projects_own_crates_in_a_job() {
         .write("Cargo.toml", package("answer"))
         .write("src/lib.rs", "pub const IT: u8 = 42;")
         .commit("Answer");
-    let uses = format!(
-        "[dependencies]\nanswer.git = 'file://{}'\n",
-        dependency.root().display()
-    );
+    let uses = format!("[dependencies]\nanswer.git = 'file://{}'\n", dependency.root().display());
     (world.repo)
         .write("testbed.toml", recipe("Cargo"))
         .write(
@@ -40,30 +34,17 @@ fn cargo_builds_only_the_projects_own_crates_in_a_job() {
             package("shop")
                 + "[dependencies]\nprices.path = 'prices'\n[workspace]\nexclude = ['prices']\n",
         )
-        .write(
-            "src/main.rs",
-            r#"fn main() { println!("{}", prices::PRICE) }"#,
-        )
+        .write("src/main.rs", r#"fn main() { println!("{}", prices::PRICE) }"#)
         .write("prices/Cargo.toml", package("prices") + &uses)
         .write("prices/src/lib.rs", "pub const PRICE: u8 = answer::IT;");
-    world
-        .program("cargo")
-        .args(["generate-lockfile"])
-        .output()
-        .ok();
-    world
-        .shell(&[], "true")
-        .output()
-        .exits(0)
-        .says("Compiling answer");
+    world.program("cargo").args(["generate-lockfile"]).output().ok();
+    world.shell(&[], "true").output().exits(0).says("Compiling answer");
 
     // The source is now older than the layer, and must be built all the same.
     let job = world.sh("cargo run --locked");
     assert_eq!(job.says("Compiling prices").ok(), "42\n");
     assert!(!job.stderr.contains("Compiling answer"), "{job}");
-    world
-        .repo
-        .write("prices/src/lib.rs", "pub const PRICE: u8 = answer::IT + 1;");
+    world.repo.write("prices/src/lib.rs", "pub const PRICE: u8 = answer::IT + 1;");
     assert_eq!(world.sh("cargo run --locked").ok(), "43\n");
 }
 
@@ -75,10 +56,7 @@ fn uv_finds_its_environment_ready() {
     world.set_env("UV_PYTHON", "/usr/bin/python3");
     let wheel = [
         ("answer.py", "IT = 42\n"),
-        (
-            "answer-1.0.dist-info/METADATA",
-            "Metadata-Version: 2.1\nName: answer\nVersion: 1.0\n",
-        ),
+        ("answer-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: answer\nVersion: 1.0\n"),
         (
             "answer-1.0.dist-info/WHEEL",
             "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
@@ -96,11 +74,7 @@ fn uv_finds_its_environment_ready() {
         .write("pyproject.toml", project)
         .write("main.py", "import answer\nprint(answer.IT)\n");
     world.program("uv").args(["lock"]).output().ok();
-    world
-        .shell(&[], "true")
-        .output()
-        .exits(0)
-        .says("+ answer==1.0");
+    world.shell(&[], "true").output().exits(0).says("+ answer==1.0");
 
     let job = world.sh("uv run --frozen main.py");
     assert_eq!((&*job.ok(), &*job.stderr), ("42\n", ""));

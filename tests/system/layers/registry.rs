@@ -40,21 +40,13 @@ impl Registry {
             &network,
         ]);
         let runtime = tokio::runtime::Runtime::new().unwrap();
-        let listener = runtime
-            .block_on(tokio::net::TcpListener::bind((gateway.trim(), 0)))
-            .unwrap();
+        let listener =
+            runtime.block_on(tokio::net::TcpListener::bind((gateway.trim(), 0))).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let state = Arc::default();
-        let app = axum::Router::new()
-            .fallback(answer)
-            .with_state(Arc::clone(&state));
+        let app = axum::Router::new().fallback(answer).with_state(Arc::clone(&state));
         runtime.spawn(axum::serve(listener, app).into_future());
-        Self {
-            url,
-            network,
-            state,
-            _runtime: runtime,
-        }
+        Self { url, network, state, _runtime: runtime }
     }
 
     pub fn npmrc(&self) -> String {
@@ -63,11 +55,7 @@ impl Registry {
 
     /// Answers every request whose path ends in `ending`.
     pub fn serve(&self, ending: &str, bytes: impl Into<Vec<u8>>) {
-        self.state
-            .lock()
-            .unwrap()
-            .files
-            .insert(ending.into(), bytes.into());
+        self.state.lock().unwrap().files.insert(ending.into(), bytes.into());
     }
 
     pub fn require(&self, token: &str) {
@@ -77,10 +65,7 @@ impl Registry {
     /// Publishes `@shop/NAME@1.0.0`, whose `index.js` exports its name. `more` adds to its manifest.
     pub fn publish(&self, world: &World, name: &str, more: Value) {
         let mut manifest = json!({"name": format!("@shop/{name}"), "version": "1.0.0"});
-        manifest
-            .as_object_mut()
-            .unwrap()
-            .extend(more.as_object().unwrap().clone());
+        manifest.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
         let files = [
             ("package/package.json", &*manifest.to_string()),
             ("package/index.js", &format!("module.exports = '{name}'\n")),
@@ -120,23 +105,15 @@ async fn answer(
     request: Request,
 ) -> Result<Vec<u8>, StatusCode> {
     let mut served = served.lock().unwrap();
-    let sent = request
-        .headers()
-        .get("authorization")
-        .and_then(|value| value.to_str().ok());
+    let sent = request.headers().get("authorization").and_then(|value| value.to_str().ok());
     if served.token.is_some() && served.token.as_deref() != sent {
         return Err(StatusCode::UNAUTHORIZED);
     }
     let path = request.uri().path().replace("%2f", "/").replace("%2F", "/");
-    let found = served
-        .files
-        .iter()
-        .find(|(ending, _)| path.ends_with(*ending));
+    let found = served.files.iter().find(|(ending, _)| path.ends_with(*ending));
     let bytes = found.ok_or(StatusCode::NOT_FOUND)?.1.clone();
     if path.ends_with("gz") || path.ends_with(".zip") {
-        served
-            .downloads
-            .extend(path.rsplit('/').next().map(str::to_owned));
+        served.downloads.extend(path.rsplit('/').next().map(str::to_owned));
     }
     Ok(bytes)
 }
@@ -149,13 +126,6 @@ pub fn archive(world: &World, format: &str, files: &[(&str, &str)]) -> Vec<u8> {
     }
     repo.git(&["add", "--chmod=+x", "."]);
     let tree = repo.git(&["write-tree"]);
-    repo.git(&[
-        "archive",
-        "--format",
-        format,
-        "--output",
-        "archive",
-        tree.trim(),
-    ]);
+    repo.git(&["archive", "--format", format, "--output", "archive", tree.trim()]);
     fs::read(repo.path("archive")).unwrap()
 }

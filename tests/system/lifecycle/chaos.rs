@@ -20,12 +20,7 @@ const SETTINGS: &str = "reattach = '15s'\n[policy]\nconnect_within = '15s'\nwait
 /// What a caller saw, unless it was killed.
 fn call(world: &World, number: usize, doomed: bool) -> Option<Ran> {
     let history = world.path("history");
-    let note = |what| {
-        format!(
-            "echo {what} {number} $TESTBED_JOB >> '{}'",
-            history.display()
-        )
-    };
+    let note = |what| format!("echo {what} {number} $TESTBED_JOB >> '{}'", history.display());
     let script = format!(
         "{}; seq {number} {}; sleep 0.0{}; {}; exit {}",
         note("start"),
@@ -34,11 +29,7 @@ fn call(world: &World, number: usize, doomed: bool) -> Option<Ran> {
         note("end"),
         number % 5
     );
-    let kind = if number.is_multiple_of(6) {
-        "--heavy"
-    } else {
-        "--light"
-    };
+    let kind = if number.is_multiple_of(6) { "--heavy" } else { "--light" };
     let mut run = world.shell(&["-q", kind], &script).spawn();
     if doomed {
         sleep(Duration::from_millis(fastrand::u64(..3000)));
@@ -80,10 +71,7 @@ fn run_all(
                 kill(&fastrand::choice(boxes(world)).unwrap().pid_file());
             }
         }
-        callers
-            .into_iter()
-            .flat_map(|caller| caller.join().unwrap())
-            .collect()
+        callers.into_iter().flat_map(|caller| caller.join().unwrap()).collect()
     })
 }
 
@@ -98,21 +86,13 @@ fn settle(world: &World) {
         status["queue"] == Value::Array(vec![])
             && slots.into_iter().all(|slot| slot["job"].is_null())
     });
-    boxes(world)
-        .iter()
-        .for_each(|host| host.wait_until_clean(false));
+    boxes(world).iter().for_each(|host| host.wait_until_clean(false));
 }
 
 fn check(world: &World, seen: &BTreeMap<usize, Ran>, jobs: usize) {
     let history = fs::read_to_string(world.path("history")).unwrap();
-    let history: Vec<Vec<&str>> = history
-        .lines()
-        .map(|line| line.split(' ').collect())
-        .collect();
-    let listed = world
-        .testbed(&["jobs", "--json", "--limit", "1000"])
-        .output()
-        .json();
+    let history: Vec<Vec<&str>> = history.lines().map(|line| line.split(' ').collect()).collect();
+    let listed = world.testbed(&["jobs", "--json", "--limit", "1000"]).output().json();
     let outcomes: BTreeMap<_, _> = listed
         .as_array()
         .unwrap()
@@ -123,10 +103,7 @@ fn check(world: &World, seen: &BTreeMap<usize, Ran>, jobs: usize) {
 
     let mut verdicts = 0;
     for number in 0..jobs {
-        let lines: Vec<_> = history
-            .iter()
-            .filter(|line| line[1] == number.to_string())
-            .collect();
+        let lines: Vec<_> = history.iter().filter(|line| line[1] == number.to_string()).collect();
         assert!(
             lines.iter().filter(|line| line[0] == "start").count() <= 1,
             "job {number} started twice"
@@ -135,31 +112,19 @@ fn check(world: &World, seen: &BTreeMap<usize, Ran>, jobs: usize) {
         let Some(ran) = seen.get(&number).filter(|ran| ran.code != 125) else {
             continue;
         };
-        assert_eq!(
-            (ran.code, lines.len()),
-            (number as i32 % 5, 2),
-            "job {number}: {}",
-            ran.stderr
-        );
+        assert_eq!((ran.code, lines.len()), (number as i32 % 5, 2), "job {number}: {}", ran.stderr);
         assert!(
             ran.stdout
-                == (number..=number + 2000)
-                    .map(|line| format!("{line}\n"))
-                    .collect::<String>()
+                == (number..=number + 2000).map(|line| format!("{line}\n")).collect::<String>()
         );
         assert_eq!(outcomes[lines[0][2]]["code"], ran.code);
         verdicts += 1;
     }
-    eprintln!(
-        "{verdicts} verdicts for {} surviving callers of {jobs} jobs",
-        seen.len()
-    );
+    eprintln!("{verdicts} verdicts for {} surviving callers of {jobs} jobs", seen.len());
     assert!(
         verdicts * 100 >= seen.len() * 80,
         "{:?}",
-        seen.values()
-            .find(|ran| ran.code == 125)
-            .map(|ran| &ran.stderr)
+        seen.values().find(|ran| ran.code == 125).map(|ran| &ran.stderr)
     );
 
     let slots_of = |host: &LocalBox| {
@@ -168,9 +133,7 @@ fn check(world: &World, seen: &BTreeMap<usize, Ran>, jobs: usize) {
             host.id()
         ));
         rows.into_iter().map(|row| {
-            row.split_once(' ')
-                .map(|(job, slot)| (job.to_owned(), slot.to_owned()))
-                .unwrap()
+            row.split_once(' ').map(|(job, slot)| (job.to_owned(), slot.to_owned())).unwrap()
         })
     };
     let slots: BTreeMap<_, _> = boxes(world).iter().flat_map(slots_of).collect();
@@ -191,9 +154,7 @@ fn job_count() -> usize {
 
 fn fleet() -> World {
     let world = World::in_lab();
-    world
-        .settings(SETTINGS)
-        .up(&["--heavy", "2:2", "--light", "2:2"]);
+    world.settings(SETTINGS).up(&["--heavy", "2:2", "--light", "2:2"]);
     world
 }
 
@@ -212,28 +173,14 @@ fn memory_and_open_files_stay_flat() {
     let (world, jobs) = (fleet(), job_count());
     let usage = |numbers| {
         let seen = run_all(&world, numbers, 30, false);
-        assert!(
-            seen.iter()
-                .all(|(number, ran)| ran.code == *number as i32 % 5)
-        );
+        assert!(seen.iter().all(|(number, ran)| ran.code == *number as i32 % 5));
         settle(&world);
         let agents: Vec<_> = boxes(&world).iter().map(LocalBox::pid).collect();
-        let files = agents
-            .iter()
-            .map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count());
-        (
-            agents
-                .iter()
-                .map(|pid| memory_kib(*pid, "RssAnon"))
-                .max()
-                .unwrap(),
-            files.max().unwrap(),
-        )
+        let files =
+            agents.iter().map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count());
+        (agents.iter().map(|pid| memory_kib(*pid, "RssAnon")).max().unwrap(), files.max().unwrap())
     };
     let (early, late) = (usage(0..100), usage(100..jobs));
     eprintln!("largest agent (KiB, files): {early:?} after 100 jobs, {late:?} after {jobs}");
-    assert!(
-        late.0 < early.0 + (8 << 10) && late.1 < early.1 + 8,
-        "{early:?} {late:?}"
-    );
+    assert!(late.0 < early.0 + (8 << 10) && late.1 < early.1 + 8, "{early:?} {late:?}");
 }

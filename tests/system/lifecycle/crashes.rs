@@ -13,17 +13,11 @@ fn sweep(mut world: World, image: Option<&str>) -> BTreeSet<String> {
     let plan = Plan::for_world(&mut world);
     // A caller's `Bye` can die with the agent, and the next one then waits for it this long.
     world.settings("reattach = '20s'");
-    let host = one_box(
-        &world,
-        &image.map_or(vec![], |image| vec!["--image", image]),
-    );
+    let host = one_box(&world, &image.map_or(vec![], |image| vec!["--image", image]));
     let starts = world.path("starts");
     let script = match image {
         Some(_) => "echo out; echo err >&2; exit 7".to_owned(),
-        None => format!(
-            "echo >> '{}'; echo out; echo err >&2; exit 7",
-            starts.display()
-        ),
+        None => format!("echo >> '{}'; echo out; echo err >&2; exit 7", starts.display()),
     };
     let mut points = BTreeSet::new();
     for count in 0.. {
@@ -32,29 +26,17 @@ fn sweep(mut world: World, image: Option<&str>) -> BTreeSet<String> {
         host.wait_until_clean(image.is_some());
         plan.disarm();
         let point = plan.reached();
-        assert_eq!(
-            (ran.code, &*ran.stdout, &*ran.stderr),
-            (7, "out\n", "err\n"),
-            "{point:?}"
-        );
+        assert_eq!((ran.code, &*ran.stdout, &*ran.stderr), (7, "out\n", "err\n"), "{point:?}");
         assert_eq!(report["attempts"], 1, "{point:?}");
         if image.is_none() {
-            assert_eq!(
-                fs::read(&starts).unwrap().len(),
-                count + 1,
-                "starts, after {point:?}"
-            );
+            assert_eq!(fs::read(&starts).unwrap().len(), count + 1, "starts, after {point:?}");
         }
         let job = report["job"].as_str().unwrap();
         let started = host.journal(&format!(
             "SELECT ending FROM attempts WHERE job = '{job}' AND ending LIKE '%verdict%'"
         ));
         assert_eq!(started.len(), 1, "{point:?}");
-        assert_eq!(
-            world.testbed(&["logs", job]).output().stdout,
-            "out\n",
-            "{point:?}"
-        );
+        assert_eq!(world.testbed(&["logs", job]).output().stdout, "out\n", "{point:?}");
         let Some(point) = point else { break };
         points.insert(point);
     }
@@ -64,15 +46,9 @@ fn sweep(mut world: World, image: Option<&str>) -> BTreeSet<String> {
 #[test]
 fn a_crash_at_any_journal_write_costs_the_job_nothing() {
     let points = sweep(World::new(), None);
-    for write in [
-        "admit",
-        "Preparing",
-        "take sandbox",
-        "Starting",
-        "Running",
-        "Cleaning",
-        "drop sandbox",
-    ] {
+    for write in
+        ["admit", "Preparing", "take sandbox", "Starting", "Running", "Cleaning", "drop sandbox"]
+    {
         for side in ["before", "after"] {
             assert!(
                 points.contains(&format!("{side} journal {write}")),
@@ -87,10 +63,7 @@ fn a_crash_at_any_journal_write_costs_the_job_nothing() {
 fn a_crash_at_any_docker_call_costs_the_job_nothing() {
     let points = sweep(World::in_lab(), Some(lab::BUSYBOX));
     for call in ["create network", "create container", "start container"] {
-        assert!(
-            points.iter().any(|point| point.ends_with(call)),
-            "{call}: {points:?}"
-        );
+        assert!(points.iter().any(|point| point.ends_with(call)), "{call}: {points:?}");
     }
 }
 
@@ -104,12 +77,7 @@ fn killed_in_mid_job(world: World, flags: &[&str]) {
     kill(&host.pid_file());
     let ran = run.finish();
     assert_eq!((ran.code, &*ran.stderr), (3, "still here\n"));
-    assert!(
-        ran.stdout
-            == (1..=100_000)
-                .map(|line| format!("{line}\n"))
-                .collect::<String>()
-    );
+    assert!(ran.stdout == (1..=100_000).map(|line| format!("{line}\n")).collect::<String>());
 }
 
 #[test]
@@ -132,9 +100,7 @@ fn a_job_that_ends_while_no_agent_runs_keeps_its_status_and_results() {
         gate.wait(),
         done.display()
     );
-    let mut run = world
-        .shell(&["-q", "--artifact", "out.bin"], &script)
-        .spawn();
+    let mut run = world.shell(&["-q", "--artifact", "out.bin"], &script).spawn();
     run.wait_for_stdout("begun");
     kill_process(host.pid(), Signal::STOP).unwrap();
     gate.open();
@@ -165,9 +131,7 @@ fn a_deadline_passes_while_no_agent_runs() {
 fn an_outcome_is_kept_until_the_control_plane_is_back() {
     let world = World::new();
     let (host, gate) = (one_box(&world, &[]), world.gate("end"));
-    let mut run = world
-        .shell(&["-q"], &format!("echo begun; {}; exit 5", gate.wait()))
-        .spawn();
+    let mut run = world.shell(&["-q"], &format!("echo begun; {}; exit 5", gate.wait())).spawn();
     run.wait_for_stdout("begun");
     kill(&world.home().join("local/daemon.pid"));
     gate.open();
@@ -188,18 +152,9 @@ fn what_has_the_boxs_label_and_no_row_is_removed_and_nothing_else() {
     let host = one_box(&world, &["--image", lab::BUSYBOX]);
     world.sh("true").ok();
     let create = |owner: &str| {
-        let labels = [
-            format!("--label=testbed.box={owner}"),
-            "--label=testbed.sandbox=stray".into(),
-        ];
-        lab::docker(&[
-            "create",
-            &labels[0],
-            &labels[1],
-            "--network=none",
-            lab::BUSYBOX,
-            "true",
-        ])
+        let labels =
+            [format!("--label=testbed.box={owner}"), "--label=testbed.sandbox=stray".into()];
+        lab::docker(&["create", &labels[0], &labels[1], "--network=none", lab::BUSYBOX, "true"])
     };
     let (_stray, neighbour) = (create(&host.id()), create(&format!("not-{}", host.id())));
     assert!(host.leftovers(true).contains("stray"));
@@ -215,25 +170,12 @@ fn a_clean_up_that_keeps_failing_gets_the_box_replaced() {
     let plan = Plan::for_world(&mut world);
     let host = one_box(&world, &[]);
     let (first, gate) = (host.id(), world.gate("end"));
-    let mut run = world
-        .shell(&["-q"], &format!("echo begun; {}", gate.wait()))
-        .spawn();
+    let mut run = world.shell(&["-q"], &format!("echo begun; {}", gate.wait())).spawn();
     run.wait_for_stdout("begun");
-    let attempt = fs::read_dir(host.0.join("data/attempts"))
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap();
+    let attempt = fs::read_dir(host.0.join("data/attempts")).unwrap().next().unwrap().unwrap();
     let evidence = attempt.path().join("stuck");
     fs::write(&evidence, "").unwrap();
-    let chattr = |flag| {
-        world
-            .program("chattr")
-            .args([flag])
-            .args([&evidence])
-            .output()
-            .ok()
-    };
+    let chattr = |flag| world.program("chattr").args([flag]).args([&evidence]).output().ok();
     chattr("+i");
     plan.arm("after journal Quarantined");
     gate.open();

@@ -11,10 +11,7 @@ fn nobody_else_can_reach_the_control_plane() {
     let world = World::new();
     one_box(world.settings(""), &[]);
     let local = world.home().join("local");
-    assert_eq!(
-        fs::metadata(&local).unwrap().permissions().mode() & 0o777,
-        0o700
-    );
+    assert_eq!(fs::metadata(&local).unwrap().permissions().mode() & 0o777, 0o700);
 
     let daemon = holder(&local.join("daemon.pid")).unwrap();
     let ports = ["tcp", "tcp6"]
@@ -29,12 +26,7 @@ fn nobody_else_can_reach_the_control_plane() {
         .filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
     let sockets: Vec<_> = open
         .filter_map(|fd| {
-            Some(
-                fd.to_str()?
-                    .strip_prefix("socket:[")?
-                    .trim_end_matches(']')
-                    .to_owned(),
-            )
+            Some(fd.to_str()?.strip_prefix("socket:[")?.trim_end_matches(']').to_owned())
         })
         .collect();
     assert!(!sockets.is_empty() && sockets.iter().all(|inode| !ports.contains(&inode.as_str())));
@@ -45,10 +37,7 @@ fn down_cancels_jobs_and_keeps_the_caches() {
     let world = World::new();
     world
         .repo
-        .write(
-            "big",
-            (0..200_000).map(|_| fastrand::u8(..)).collect::<Vec<_>>(),
-        )
+        .write("big", (0..200_000).map(|_| fastrand::u8(..)).collect::<Vec<_>>())
         .commit("Grow");
     let host = one_box(&world, &[]);
     let mut run = world.shell(&["-q"], "echo begun; sleep 600").spawn();
@@ -56,9 +45,8 @@ fn down_cancels_jobs_and_keeps_the_caches() {
     world.testbed(&["local", "down"]).output().ok();
     assert_ne!(run.finish().code, 0);
     assert!(boxes(&world).is_empty());
-    let mut names = fs::read_dir(host.0.join("data/jobs"))
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name());
+    let mut names =
+        fs::read_dir(host.0.join("data/jobs")).unwrap().map(|entry| entry.unwrap().file_name());
     assert!(names.all(|name| name.as_encoded_bytes().starts_with(b".")));
 
     let (ran, report) = world.reported(&["-q"], "wc -c < big");
@@ -82,9 +70,7 @@ fn an_idle_fleet_stops_and_comes_back() {
     let world = World::new();
     world.settings("idle_stop = '3s'");
     assert_eq!(world.sh("sleep 4; echo outlasted").ok(), "outlasted\n");
-    wait_until("the daemon to stop", || {
-        holder(&world.home().join("local/daemon.pid")).is_none()
-    });
+    wait_until("the daemon to stop", || holder(&world.home().join("local/daemon.pid")).is_none());
     assert!(boxes(&world).is_empty());
     assert_eq!(world.sh("echo back").ok(), "back\n");
 }
@@ -93,10 +79,5 @@ fn an_idle_fleet_stops_and_comes_back() {
 fn broken_settings_are_named() {
     let world = World::new();
     world.settings("tick = '1s'\nspeed = 3\n");
-    world
-        .sh("true")
-        .exits(125)
-        .says("settings.toml")
-        .says("line 2")
-        .says("speed");
+    world.sh("true").exits(125).says("settings.toml").says("line 2").says("speed");
 }

@@ -13,10 +13,7 @@ pub struct LocalBox(pub PathBuf);
 pub fn boxes(world: &World) -> Vec<LocalBox> {
     let places = fs::read_dir(world.home().join("local/boxes")).unwrap();
     let places = places.map(|place| place.unwrap().path());
-    places
-        .filter(|place| place.join("id").exists())
-        .map(LocalBox)
-        .collect()
+    places.filter(|place| place.join("id").exists()).map(LocalBox).collect()
 }
 
 /// Starts a fleet of one box, which no second one will join.
@@ -28,9 +25,7 @@ pub fn one_box(world: &World, flags: &[&str]) -> LocalBox {
 /// The live process that holds a pid file.
 pub fn holder(pid_file: &Path) -> Option<Pid> {
     let question = rustix::process::FlockType::WriteLock.into();
-    rustix::process::fcntl_getlk(fs::File::open(pid_file).ok()?, &question)
-        .ok()??
-        .pid
+    rustix::process::fcntl_getlk(fs::File::open(pid_file).ok()?, &question).ok()??.pid
 }
 
 /// `kill -9`, and waits until it has taken effect.
@@ -64,11 +59,7 @@ impl LocalBox {
     pub fn journal(&self, sql: &str) -> Vec<String> {
         let db = rusqlite::Connection::open(self.0.join("state/journal.sqlite")).unwrap();
         let mut query = db.prepare(sql).unwrap();
-        query
-            .query_map([], |row| row.get(0))
-            .unwrap()
-            .map(Result::unwrap)
-            .collect()
+        query.query_map([], |row| row.get(0)).unwrap().map(Result::unwrap).collect()
     }
 
     /// All that exists for a job, or for nothing. Spares are the box's own.
@@ -77,9 +68,7 @@ impl LocalBox {
             let entries = fs::read_dir(self.0.join("data").join(folder)).unwrap();
             let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
             // Those with a dot are the box's own.
-            names
-                .filter(|name| !name.starts_with('.'))
-                .collect::<Vec<_>>()
+            names.filter(|name| !name.starts_with('.')).collect::<Vec<_>>()
         };
         let mut found = BTreeSet::from_iter([names("jobs"), names("attempts")].concat());
         found.extend(self.journal("SELECT job || state FROM attempts WHERE state != '\"done\"'"));
@@ -87,9 +76,7 @@ impl LocalBox {
         let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
         let mounts = mounts.lines().filter_map(|line| line.split(' ').nth(4));
         found.extend(
-            mounts
-                .filter(|point| Path::new(point).starts_with(&self.0))
-                .map(str::to_owned),
+            mounts.filter(|point| Path::new(point).starts_with(&self.0)).map(str::to_owned),
         );
         if docker {
             let label = format!("--filter=label=testbed.box={}", self.id());

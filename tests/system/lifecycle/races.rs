@@ -23,18 +23,12 @@ fn cancel_at(
         host.journal("SELECT coalesce(ending, '') FROM attempts ORDER BY generation DESC LIMIT 1")
             .remove(0)
     };
-    wait_until("the cancel to be journalled", || {
-        latest().contains("cancelled")
-    });
+    wait_until("the cancel to be journalled", || latest().contains("cancelled"));
     plan.disarm();
     run.finish().exits(130);
     host.wait_until_clean(docker);
     assert!(latest().contains("cancelled"), "{point}: {}", latest());
-    assert!(
-        std::fs::read_to_string(report)
-            .unwrap()
-            .contains("cancelled")
-    );
+    assert!(std::fs::read_to_string(report).unwrap().contains("cancelled"));
 }
 
 #[test]
@@ -43,14 +37,7 @@ fn a_late_step_towards_the_start_is_refused() {
     let plan = Plan::for_world(&mut world);
     let host = one_box(&world, &[]);
     for write in ["Preparing", "take sandbox", "Starting", "Running"] {
-        cancel_at(
-            &world,
-            &host,
-            &plan,
-            &format!("before journal {write}"),
-            &[],
-            false,
-        );
+        cancel_at(&world, &host, &plan, &format!("before journal {write}"), &[], false);
     }
     assert_eq!(world.sh("echo free").ok(), "free\n");
 }
@@ -58,20 +45,10 @@ fn a_late_step_towards_the_start_is_refused() {
 #[test]
 #[ignore = "needs Docker: cargo xtask test-full"]
 fn a_container_that_is_made_after_the_cancel_is_removed() {
-    for point in [
-        "before docker create container",
-        "after docker start container",
-    ] {
+    for point in ["before docker create container", "after docker start container"] {
         let mut world = World::in_lab();
         let plan = Plan::for_world(&mut world);
-        cancel_at(
-            &world,
-            &one_box(&world, &[]),
-            &plan,
-            point,
-            &["--image", lab::BUSYBOX],
-            true,
-        );
+        cancel_at(&world, &one_box(&world, &[]), &plan, point, &["--image", lab::BUSYBOX], true);
     }
 }
 

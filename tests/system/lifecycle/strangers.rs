@@ -14,17 +14,9 @@ use super::probe::{memory_kib, one_box};
 use crate::support::World;
 
 async fn answer(lease: &Lease, version: u32, ticket: Ticket) -> Option<ToCaller> {
-    let stream = tls::connect(lease.address, lease.certificate)
-        .await
-        .unwrap();
+    let stream = tls::connect(lease.address, lease.certificate).await.unwrap();
     let mut frames = Framed::new(stream, Codec::<ToCaller>::default());
-    let hello = Hello {
-        version,
-        hold: lease.hold.clone(),
-        ticket,
-        role: Role::Owner,
-        cursor: 0,
-    };
+    let hello = Hello { version, hold: lease.hold.clone(), ticket, role: Role::Owner, cursor: 0 };
     frames.send(ToBox::Hello(hello)).await.unwrap();
     frames.next().await.and_then(Result::ok)
 }
@@ -55,48 +47,26 @@ async fn only_the_jobs_ticket_opens_the_door_even_after_many_wrong_ones() {
         ));
     }
     assert!(host.journal("SELECT job FROM attempts").is_empty());
-    let view = client
-        .call(&Find {
-            prefix: claim.job.to_string(),
-        })
-        .await
-        .unwrap();
+    let view = client.call(&Find { prefix: claim.job.to_string() }).await.unwrap();
     assert_eq!(view.attempts, 0);
 
     assert!(matches!(
         answer(&lease, VERSION, ticket).await,
-        Some(ToCaller::Welcome {
-            wants_start: true,
-            ..
-        })
+        Some(ToCaller::Welcome { wants_start: true, .. })
     ));
-    assert!(matches!(
-        answer(&lease, VERSION, Ticket::random()).await,
-        Some(ToCaller::Rejected(_))
-    ));
+    assert!(matches!(answer(&lease, VERSION, Ticket::random()).await, Some(ToCaller::Rejected(_))));
 }
 
 #[test]
 fn idle_connections_do_not_stop_a_box() {
     let world = World::new();
     let host = one_box(&world, &[]);
-    let address: SocketAddr = world.status()["boxes"][0]["address"]
-        .as_str()
-        .unwrap()
-        .parse()
-        .unwrap();
-    let idle: Vec<_> = (0..400)
-        .map(|_| TcpStream::connect(address).unwrap())
-        .collect();
+    let address: SocketAddr =
+        world.status()["boxes"][0]["address"].as_str().unwrap().parse().unwrap();
+    let idle: Vec<_> = (0..400).map(|_| TcpStream::connect(address).unwrap()).collect();
     assert_eq!(world.sh("echo served").ok(), "served\n");
-    let open = std::fs::read_dir(format!("/proc/{}/fd", host.pid()))
-        .unwrap()
-        .count();
-    assert!(
-        open < 320,
-        "{open} open files for {} idle connections",
-        idle.len()
-    );
+    let open = std::fs::read_dir(format!("/proc/{}/fd", host.pid())).unwrap().count();
+    assert!(open < 320, "{open} open files for {} idle connections", idle.len());
 }
 
 #[test]
@@ -104,13 +74,8 @@ fn idle_connections_do_not_stop_a_box() {
 fn the_agent_stays_small_while_a_job_prints_gigabytes() {
     let world = World::in_lab();
     let host = one_box(&world, &[]);
-    let mut count = world
-        .program("wc")
-        .args(["-c"])
-        .into_command()
-        .stdin(Stdio::piped())
-        .spawn()
-        .unwrap();
+    let mut count =
+        world.program("wc").args(["-c"]).into_command().stdin(Stdio::piped()).spawn().unwrap();
     let flood = world.shell(&["-q"], "head -c 2000000000 /dev/zero");
     let mut run = flood.stdout(count.stdin.take().unwrap()).spawn();
     let mut peak = 0;

@@ -18,19 +18,9 @@ fn a_job_has_the_callers_rights_and_variables_but_its_own_files_and_processes() 
         daemon(seconds)
     );
     let uid = rustix::process::geteuid().as_raw();
-    let expected = format!(
-        "{uid} {} mine\n D README.md\n",
-        world.path("user").display()
-    );
+    let expected = format!("{uid} {} mine\n D README.md\n", world.path("user").display());
     for _ in 0..2 {
-        assert_eq!(
-            world
-                .shell(&["-q"], &script)
-                .env("MINE", "mine")
-                .output()
-                .ok(),
-            expected
-        );
+        assert_eq!(world.shell(&["-q"], &script).env("MINE", "mine").output().ok(), expected);
         assert_eq!(processes_with(&format!("sleep {seconds}")), []);
     }
     assert_eq!(world.repo.git(&["status", "--porcelain"]), "");
@@ -48,26 +38,19 @@ fn a_killed_supervisor_is_testbeds_failure_and_the_box_works_on() {
         .flatten()
         .find(|entry| entry.path().ends_with("view/workspace/up"));
     let folder = fs::canonicalize(sandbox.unwrap().path().with_file_name("../..")).unwrap();
-    let supervisor = processes_with(&format!(
-        "__supervisor {}",
-        folder.file_name().unwrap().display()
-    ));
+    let supervisor =
+        processes_with(&format!("__supervisor {}", folder.file_name().unwrap().display()));
     kill_process(supervisor[0], Signal::KILL).unwrap();
 
     job.finish().exits(125).says("supervisor died");
     wait_until("the job's processes to end", || {
         processes_with(&format!("sleep {seconds}")).is_empty()
     });
-    assert_eq!(
-        world.shell(&["-q", "--heavy"], "echo next").output().ok(),
-        "next\n"
-    );
+    assert_eq!(world.shell(&["-q", "--heavy"], "echo next").output().ok(), "next\n");
 }
 
 #[test]
 fn an_image_without_docker_says_so() {
-    let ran = World::new()
-        .shell(&["--image", "acme/job:1"], "echo ran")
-        .output();
+    let ran = World::new().shell(&["--image", "acme/job:1"], "echo ran").output();
     assert_eq!(ran.exits(125).says("Docker does not answer").stdout, "");
 }

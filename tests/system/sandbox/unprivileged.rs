@@ -31,11 +31,7 @@ impl User {
             .gid()
             .to_string();
         let become_user = ["--reuid", UID, "--regid", UID, "--groups", &docker];
-        self.0
-            .program("setpriv")
-            .args(become_user)
-            .args([self.0.path("testbed")])
-            .args(args)
+        self.0.program("setpriv").args(become_user).args([self.0.path("testbed")]).args(args)
     }
 }
 
@@ -51,20 +47,12 @@ fn an_ordinary_user_can_use_both_runtimes() {
     let user = User::new();
     let script = "set -e; id -u; git status --porcelain; echo more >>README.md; mkdir -p locked/in; chmod 0 locked";
     for runtime in [&[][..], &[], &["--image", lab::JOB]] {
-        let job = user
-            .testbed(&["run"])
-            .args(runtime)
-            .args(["--", "sh", "-c", script]);
+        let job = user.testbed(&["run"]).args(runtime).args(["--", "sh", "-c", script]);
         assert_eq!(job.output().ok(), format!("{UID}\n M README.md\n"));
     }
     user.testbed(&["local", "down"]).output().ok();
     assert_eq!(
-        user.0
-            .program("find")
-            .args([user.0.home()])
-            .args(["-name", "locked"])
-            .output()
-            .ok(),
+        user.0.program("find").args([user.0.home()]).args(["-name", "locked"]).output().ok(),
         ""
     );
 }

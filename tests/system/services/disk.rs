@@ -21,28 +21,12 @@ impl Cramped {
         let (image, volume) = (world.path("small.img"), world.path("small"));
         File::create(&image).unwrap().set_len(320 * MIB).unwrap();
         fs::create_dir(&volume).unwrap();
-        world
-            .program("mkfs.xfs")
-            .args(["-q", "-i", "maxpct=1"])
-            .args([&image])
-            .output()
-            .ok();
-        world
-            .program("mount")
-            .args(["-o", "loop"])
-            .args([&image, &volume])
-            .output()
-            .ok();
+        world.program("mkfs.xfs").args(["-q", "-i", "maxpct=1"]).args([&image]).output().ok();
+        world.program("mount").args(["-o", "loop"]).args([&image, &volume]).output().ok();
         let cramped = Self { world, volume };
 
-        let (world, place) = (
-            &cramped.world,
-            cramped.world.home().join("local/boxes/heavy-0"),
-        );
-        world.settings(&format!(
-            "volume = '{}'\ntick = '200ms'",
-            world.path("roomy").display()
-        ));
+        let (world, place) = (&cramped.world, cramped.world.home().join("local/boxes/heavy-0"));
+        world.settings(&format!("volume = '{}'\ntick = '200ms'", world.path("roomy").display()));
         fs::create_dir_all(&place).unwrap();
         fs::create_dir(cramped.volume.join("data")).unwrap();
         std::os::unix::fs::symlink(cramped.volume.join("data"), place.join("data")).unwrap();
@@ -53,23 +37,14 @@ impl Cramped {
     /// Bytes used, and bytes in all.
     fn usage(&self) -> (u64, u64) {
         let stat = statvfs(&self.volume).unwrap();
-        (
-            (stat.f_blocks - stat.f_bfree) * stat.f_frsize,
-            stat.f_blocks * stat.f_frsize,
-        )
+        ((stat.f_blocks - stat.f_bfree) * stat.f_frsize, stat.f_blocks * stat.f_frsize)
     }
 
     /// Adds a file that is not testbed's.
     fn fill_to(&self, percent: u64) {
         let (used, total) = self.usage();
         let ballast = File::create_new(self.volume.join("ballast")).unwrap();
-        fallocate(
-            ballast,
-            FallocateFlags::empty(),
-            0,
-            total * percent / 100 - used,
-        )
-        .unwrap();
+        fallocate(ballast, FallocateFlags::empty(), 0, total * percent / 100 - used).unwrap();
     }
 
     /// Runs a job that must pass, and returns its box.
@@ -90,11 +65,7 @@ impl Cramped {
 impl Drop for Cramped {
     fn drop(&mut self) {
         self.world.testbed(&["local", "down"]).output();
-        self.world
-            .program("umount")
-            .args(["--lazy"])
-            .args([&self.volume])
-            .output();
+        self.world.program("umount").args(["--lazy"]).args([&self.volume]).output();
     }
 }
 
@@ -108,11 +79,7 @@ fn noise(mib: u64) -> Vec<u8> {
 fn leave_unused_content(world: &World, mib: u64) {
     let old = world.empty_repo("old");
     old.write("big", noise(mib));
-    world
-        .shell(&["--heavy"], "test -s big")
-        .cwd(old.root())
-        .output()
-        .ok();
+    world.shell(&["--heavy"], "test -s big").cwd(old.root()).output().ok();
 }
 
 #[test]
@@ -121,12 +88,8 @@ fn from_70_percent_what_is_unused_goes_and_a_running_job_keeps_its_files() {
     let cramped = Cramped::new();
     let world = &cramped.world;
     let gate = world.gate("swept");
-    let mut running = world
-        .shell(
-            &["--light"],
-            &format!("echo up; {}; cat README.md", gate.wait()),
-        )
-        .spawn();
+    let mut running =
+        world.shell(&["--light"], &format!("echo up; {}; cat README.md", gate.wait())).spawn();
     running.wait_for_stdout("up\n");
     leave_unused_content(world, 24);
     let first = cramped.run("true");
@@ -140,10 +103,7 @@ fn from_70_percent_what_is_unused_goes_and_a_running_job_keeps_its_files() {
     gate.open();
     assert_eq!(running.finish().ok(), "up\nA shop.\n");
     assert!(cramped.volume.join("ballast").exists());
-    let resent = world
-        .shell(&["--heavy"], "wc -c <big")
-        .cwd(world.path("old"))
-        .output();
+    let resent = world.shell(&["--heavy"], "wc -c <big").cwd(world.path("old")).output();
     assert_eq!(resent.ok().trim(), (24 * MIB).to_string());
 }
 
@@ -154,10 +114,7 @@ fn from_85_percent_the_caller_lands_on_another_box_and_a_running_job_finishes() 
     let gate = cramped.world.gate("moved");
     let mut running = cramped
         .world
-        .shell(
-            &["--light"],
-            &format!("echo up; {}; cat README.md", gate.wait()),
-        )
+        .shell(&["--light"], &format!("echo up; {}; cat README.md", gate.wait()))
         .spawn();
     running.wait_for_stdout("up\n");
     let sick = cramped.run("true");

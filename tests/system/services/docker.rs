@@ -7,28 +7,20 @@ use crate::support::{Call, World, lab};
 /// A job with a Docker socket, in whose script `$BOX` is a small image.
 fn job(world: &World, flags: &[&str], script: &str) -> Call {
     let script = format!("set -e; BOX={}\n{script}", lab::BUSYBOX);
-    world.shell(
-        &[&["-q", "--image", CLIENTS, "--docker"], flags].concat(),
-        &script,
-    )
+    world.shell(&[&["-q", "--image", CLIENTS, "--docker"], flags].concat(), &script)
 }
 
 #[test]
 #[ignore = "needs Docker: cargo xtask test-full"]
 fn testcontainers_works_and_a_cancel_leaves_nothing() {
     let world = world_with_postgres("");
-    world
-        .repo
-        .write("suite.mjs", include_str!("testcontainers.mjs"));
+    world.repo.write("suite.mjs", include_str!("testcontainers.mjs"));
     let script =
         format!("{PRINT_SANDBOX}; docker run --rm -v kept:/kept $BOX true; node suite.mjs");
     let mut running = job(&world, &["--postgres"], &script).spawn();
     let printed = running.wait_for_stdout("ready\n").stdout();
     let (sandbox, answers) = printed.split_once('\n').unwrap();
-    assert_eq!(
-        answers,
-        "query: 42\nmapped port: hello\nalias: hello\nready\n"
-    );
+    assert_eq!(answers, "query: 42\nmapped port: hello\nalias: hello\nready\n");
 
     let [containers, networks, volumes] = docker_objects(sandbox);
     assert_eq!([containers.len(), networks.len(), volumes.len()], [4, 2, 1]);
@@ -36,19 +28,12 @@ fn testcontainers_works_and_a_cancel_leaves_nothing() {
         .iter()
         .map(|id| lab::docker(&["inspect", "-f", "{{range .Mounts}}{{.Name}} {{end}}", id]));
     let unlabelled: String = mounts.collect();
-    assert!(
-        !unlabelled.trim().is_empty(),
-        "the Postgres image declares a volume"
-    );
+    assert!(!unlabelled.trim().is_empty(), "the Postgres image declares a volume");
 
     assert_ne!(running.signal(Signal::INT).finish().code, 0);
     wait_until_gone(&world, sandbox);
     let left = lab::docker(&["volume", "ls", "--quiet"]);
-    assert!(
-        unlabelled
-            .split_whitespace()
-            .all(|volume| !left.contains(volume))
-    );
+    assert!(unlabelled.split_whitespace().all(|volume| !left.contains(volume)));
 }
 
 #[test]
@@ -109,10 +94,7 @@ fn two_jobs_use_the_same_names_and_ports_and_see_only_their_own() {
     let [theirs, "first", address, "ready"] = printed.lines().collect::<Vec<_>>()[..] else {
         panic!("{printed}")
     };
-    assert_eq!(
-        lab::docker(&["port", theirs, "80"]),
-        format!("{address}:8080\n")
-    );
+    assert_eq!(lab::docker(&["port", theirs, "80"]), format!("{address}:8080\n"));
 
     let script = format!(
         r#"{}
@@ -122,10 +104,7 @@ fn two_jobs_use_the_same_names_and_ports_and_see_only_their_own() {
         serve("second"),
     );
     let second = job(&world, &["--light"], &script).output().ok();
-    assert_eq!(
-        second.split_once('\n').unwrap().1,
-        "second\nweb\nnet\ndata\n1\n1\nunreachable\n"
-    );
+    assert_eq!(second.split_once('\n').unwrap().1, "second\nweb\nnet\ndata\n1\n1\nunreachable\n");
     assert!(first.send("\n").finish().ok().ends_with("ready\nfirst\n"));
 }
 
@@ -155,9 +134,7 @@ fn the_socket_and_its_containers_outlive_the_agent() {
         "{PRINT_SANDBOX}; docker run -d --name web $BOX sleep 600 >/dev/null; echo ready; read -r _
         until docker exec web echo still here; do sleep 0.2; done; psql -Atc 'select 1'"
     );
-    let mut running = job(&world, &["--heavy", "--postgres"], &script)
-        .open_stdin()
-        .spawn();
+    let mut running = job(&world, &["--heavy", "--postgres"], &script).open_stdin().spawn();
     running.wait_for_stdout("ready\n");
     probe::kill(&host.pid_file());
 

@@ -33,10 +33,8 @@ fn a_postgres_image_that_never_worked_fails_its_jobs_and_replaces_no_box() {
 #[ignore = "needs Docker: cargo xtask test-full"]
 fn a_box_whose_docker_is_gone_refuses_and_the_job_runs_later() {
     let mut world = World::in_lab();
-    let (link, engine) = (
-        world.path("docker.sock"),
-        lab::var("DOCKER_HOST").replace("unix://", ""),
-    );
+    let (link, engine) =
+        (world.path("docker.sock"), lab::var("DOCKER_HOST").replace("unix://", ""));
     symlink(&engine, &link).unwrap();
     world.set_env("DOCKER_HOST", format!("unix://{}", link.display()));
     dedicated(&world, lab::POSTGRES);
@@ -45,10 +43,7 @@ fn a_box_whose_docker_is_gone_refuses_and_the_job_runs_later() {
     fs::remove_file(&link).unwrap();
     let mut job = world.shell(&["-q"], "echo ran").spawn();
     wait_until("the box to be sick", || {
-        world
-            .status()
-            .to_string()
-            .contains("Docker does not answer")
+        world.status().to_string().contains("Docker does not answer")
     });
     symlink(&engine, &link).unwrap();
     assert_eq!(job.finish().ok(), "ran\n");
@@ -59,10 +54,7 @@ fn a_box_whose_docker_is_gone_refuses_and_the_job_runs_later() {
 fn check_fails_on_any_fault_and_names_it() {
     let world = World::in_lab();
     let check = |postgres| {
-        let folders = [
-            ("TESTBED_DATA", world.path("")),
-            ("TESTBED_STATE", world.path("")),
-        ];
+        let folders = [("TESTBED_DATA", world.path("")), ("TESTBED_STATE", world.path(""))];
         let check = world.testbed(&[
             "agent",
             "check",
@@ -71,20 +63,9 @@ fn check_fails_on_any_fault_and_names_it() {
             "--postgres-image",
             postgres,
         ]);
-        folders
-            .iter()
-            .fold(check, |check, (name, path)| check.env(name, path))
-            .output()
+        folders.iter().fold(check, |check, (name, path)| check.env(name, path)).output()
     };
     let passed = check(lab::POSTGRES).ok();
-    assert_eq!(
-        passed,
-        "ok      disk\nok      memory\nok      docker\nok      postgres\n"
-    );
-    assert!(
-        check(lab::BUSYBOX)
-            .exits(1)
-            .stdout
-            .contains("FAILED  postgres: ")
-    );
+    assert_eq!(passed, "ok      disk\nok      memory\nok      docker\nok      postgres\n");
+    assert!(check(lab::BUSYBOX).exits(1).stdout.contains("FAILED  postgres: "));
 }

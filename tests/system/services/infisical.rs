@@ -46,23 +46,15 @@ impl Infisical {
             .enable_all()
             .build()
             .unwrap();
-        let listener = runtime
-            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
-            .unwrap();
-        let (url, vault) = (
-            format!("http://{}", listener.local_addr().unwrap()),
-            Shared::default(),
-        );
+        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let (url, vault) =
+            (format!("http://{}", listener.local_addr().unwrap()), Shared::default());
         let routes = Router::new()
             .route("/api/v1/auth/aws-auth/login", post(login))
             .route("/api/v1/auth/token/revoke", post(revoke))
             .route("/api/v4/secrets", get(list));
         runtime.spawn(axum::serve(listener, routes.with_state(vault.clone())).into_future());
-        Self {
-            url,
-            vault,
-            _runtime: runtime,
-        }
+        Self { url, vault, _runtime: runtime }
     }
 
     pub fn vault(&self) -> MutexGuard<'_, Vault> {
@@ -76,18 +68,14 @@ impl Infisical {
         };
         let imports =
             json!([{ "secretPath": "/common", "environment": "ci", "secrets": list(imported) }]);
-        self.vault().folders.insert(
-            path.into(),
-            json!({ "secrets": list(secrets), "imports": imports }),
-        );
+        self.vault()
+            .folders
+            .insert(path.into(), json!({ "secrets": list(secrets), "imports": imports }));
     }
 }
 
 fn failure(status: u16, message: &str) -> (StatusCode, Json<Value>) {
-    (
-        status.try_into().unwrap(),
-        Json(json!({ "statusCode": status, "message": message })),
-    )
+    (status.try_into().unwrap(), Json(json!({ "statusCode": status, "message": message })))
 }
 
 async fn login(State(vault): State<Shared>, Json(request): Json<Value>) -> Answer {
@@ -122,19 +110,12 @@ async fn list(
     headers: HeaderMap,
     Query(query): Query<BTreeMap<String, String>>,
 ) -> Answer {
-    vault
-        .lock()
-        .unwrap()
-        .reads
-        .push(query["secretPath"].clone());
+    vault.lock().unwrap().reads.push(query["secretPath"].clone());
     while vault.lock().unwrap().stalled {
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;
     }
     let vault = vault.lock().unwrap();
-    if !vault
-        .live_tokens
-        .iter()
-        .any(|token| headers["authorization"] == format!("Bearer {token}"))
+    if !vault.live_tokens.iter().any(|token| headers["authorization"] == format!("Bearer {token}"))
     {
         return Err(failure(401, "No such token"));
     }
@@ -142,10 +123,7 @@ async fn list(
         && query["environment"] == "ci"
         && !query.contains_key("recursive");
     let folder = vault.folders.get(&query["secretPath"]).filter(|_| here);
-    folder
-        .cloned()
-        .map(Json)
-        .ok_or_else(|| failure(404, "Folder not found"))
+    folder.cloned().map(Json).ok_or_else(|| failure(404, "Folder not found"))
 }
 
 /// Checks Signature Version 4 from its definition, without the library that the agent signs with.
@@ -157,16 +135,10 @@ fn sts_accepts(request: &Value) -> Option<bool> {
     // Infisical adds this when it sends the request on, and the makers' SDKs sign it.
     headers.insert("content-length".into(), body.len().to_string());
     let header = |name: &str| {
-        headers
-            .iter()
-            .find(|(key, _)| key.eq_ignore_ascii_case(name))
-            .map(|(_, value)| value)
+        headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     };
-    let part = |name| {
-        header("authorization")?
-            .split([' ', ','])
-            .find_map(|part| part.strip_prefix(name))
-    };
+    let part =
+        |name| header("authorization")?.split([' ', ',']).find_map(|part| part.strip_prefix(name));
     let (key, scope) = part("Credential=")?.split_once('/')?;
     let [_, region, "sts", "aws4_request"] = scope.split('/').collect::<Vec<_>>()[..] else {
         return None;
@@ -178,10 +150,8 @@ fn sts_accepts(request: &Value) -> Option<bool> {
         .map(|name| Some(format!("{name}:{}\n", header(name)?)))
         .collect::<Option<_>>()?;
     let method = request["iamHttpRequestMethod"].as_str()?;
-    let canonical = format!(
-        "{method}\n/\n\n{signed}\n{names}\n{}",
-        hex::encode(Sha256::digest(&body))
-    );
+    let canonical =
+        format!("{method}\n/\n\n{signed}\n{names}\n{}", hex::encode(Sha256::digest(&body)));
     let text = format!(
         "AWS4-HMAC-SHA256\n{}\n{scope}\n{}",
         header("x-amz-date")?,
@@ -204,8 +174,5 @@ fn hmac(mut key: Vec<u8>, text: &str) -> Vec<u8> {
     key.resize(64, 0);
     let padded =
         |pad: u8| Sha256::new_with_prefix(key.iter().map(|byte| byte ^ pad).collect::<Vec<_>>());
-    padded(0x5c)
-        .chain_update(padded(0x36).chain_update(text).finalize())
-        .finalize()
-        .to_vec()
+    padded(0x5c).chain_update(padded(0x36).chain_update(text).finalize()).finalize().to_vec()
 }

@@ -38,16 +38,11 @@ fn wait_until_gone(world: &World, sandbox: &str) {
         docker_objects(sandbox).iter().all(Vec::is_empty)
     });
     wait_until("the sandbox's mounts to go", || {
-        !std::fs::read_to_string("/proc/self/mountinfo")
-            .unwrap()
-            .contains(sandbox)
+        !std::fs::read_to_string("/proc/self/mountinfo").unwrap().contains(sandbox)
     });
     wait_until("the sandbox's folders to go", || {
         let cgroups = walkdir::WalkDir::new("/sys/fs/cgroup").max_depth(2);
-        let mut all = walkdir::WalkDir::new(world.home())
-            .into_iter()
-            .chain(cgroups)
-            .flatten();
+        let mut all = walkdir::WalkDir::new(world.home()).into_iter().chain(cgroups).flatten();
         !all.any(|entry| entry.file_name().to_string_lossy().contains(sandbox))
     });
 }
@@ -55,10 +50,5 @@ fn wait_until_gone(world: &World, sandbox: &str) {
 /// The ids of the fleet's boxes.
 fn boxes(world: &World) -> Vec<serde_json::Value> {
     let status = world.status();
-    status["boxes"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|one| one["box_id"].clone())
-        .collect()
+    status["boxes"].as_array().unwrap().iter().map(|one| one["box_id"].clone()).collect()
 }

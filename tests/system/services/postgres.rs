@@ -14,10 +14,7 @@ fn each_job_has_a_ready_postgres_of_its_own_in_memory() {
         psql -qAt -c 'create table kind (t text)' -c "copy kind from program 'stat -f -c %T .'" -c 'table kind'"#
     );
     for _ in 0..2 {
-        let printed = world
-            .shell(&["--image", lab::JOB, "--postgres"], &script)
-            .output()
-            .ok();
+        let printed = world.shell(&["--image", lab::JOB, "--postgres"], &script).output().ok();
         let (sandbox, answers) = printed.split_once('\n').unwrap();
         assert_eq!(answers, "7\n1\ntmpfs\n");
         wait_until_gone(&world, sandbox);

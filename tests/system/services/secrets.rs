@@ -51,46 +51,28 @@ fn a_job_gets_the_grants_that_it_names_and_prints_none_of_them() {
     "#;
     world.repo.write("expected", "open-sesame up-north unset");
     let ran = world.shell(&["-q", "--secrets", "app"], script).output();
-    assert_eq!(
-        (ran.ok().as_str(), ran.stderr.as_str()),
-        ("in two: ***\n***U=\n", "***\n")
-    );
+    assert_eq!((ran.ok().as_str(), ran.stderr.as_str()), ("in two: ***\n***U=\n", "***\n"));
     assert_eq!(server.vault().reads, ["/app"]);
 
-    let both = world.shell(
-        &["-q", "--secrets", "app", "--secrets", "db"],
-        r#"echo "<$TOKEN> <$DB_PASSWORD>""#,
-    );
+    let both = world
+        .shell(&["-q", "--secrets", "app", "--secrets", "db"], r#"echo "<$TOKEN> <$DB_PASSWORD>""#);
     assert_eq!(both.output().ok(), "<***> <***>\n");
     world.repo.write("turbo.json", "{}");
-    let cached = world.shell(
-        &["-q", "--secrets", "app"],
-        "echo ${TURBO_CACHE_DIR-unshared}",
-    );
+    let cached = world.shell(&["-q", "--secrets", "app"], "echo ${TURBO_CACHE_DIR-unshared}");
     assert_eq!(cached.output().ok(), "unshared\n");
-    let named = world.shell(
-        &["-q", "--secrets", "app", "-e", "TOKEN=mine"],
-        "echo $TOKEN",
-    );
+    let named = world.shell(&["-q", "--secrets", "app", "-e", "TOKEN=mine"], "echo $TOKEN");
     assert_eq!(named.output().ok(), "mine\n");
     assert_eq!(world.sh("echo ${TOKEN-unset}").ok(), "unset\n");
-    wait_until("every token to be revoked", || {
-        server.vault().live_tokens.is_empty()
-    });
+    wait_until("every token to be revoked", || server.vault().live_tokens.is_empty());
 }
 
 #[test]
 fn a_job_cannot_name_a_grant_that_is_not_its_projects() {
     let (world, server) = world();
-    for (grant, refusal) in [
-        ("deploy", "is not for project shop"),
-        ("../app", "has no grant named"),
-    ] {
-        world
-            .shell(&["--secrets", grant], "true")
-            .output()
-            .exits(125)
-            .says(refusal);
+    for (grant, refusal) in
+        [("deploy", "is not for project shop"), ("../app", "has no grant named")]
+    {
+        world.shell(&["--secrets", grant], "true").output().exits(125).says(refusal);
     }
     assert_eq!(server.vault().reads, [""; 0]);
 }
@@ -118,9 +100,7 @@ fn a_token_is_revoked_when_the_read_fails_and_when_the_job_is_cancelled() {
     wait_until("the read", || server.vault().reads.len() > 1);
     assert_ne!(job.signal(Signal::INT).finish().code, 0);
     server.vault().stalled = false;
-    wait_until("every token to be revoked", || {
-        server.vault().live_tokens.is_empty()
-    });
+    wait_until("every token to be revoked", || server.vault().live_tokens.is_empty());
 }
 
 #[test]
@@ -133,18 +113,12 @@ fn infisical_being_down_fails_only_the_jobs_that_need_it() {
     server.vault().login_failures = [503; 100].into();
     let (ran, report) = world.reported(&["--secrets", "app"], "echo ran");
     ran.exits(125).says("cannot log in to Infisical");
-    assert_eq!(
-        (ran.stdout.as_str(), &report["outcome"]),
-        ("", &"setup_failed".into())
-    );
+    assert_eq!((ran.stdout.as_str(), &report["outcome"]), ("", &"setup_failed".into()));
 
     let (ran, report) = world.reported(&[], "true");
     ran.ok();
     assert!(before.contains(&report["box"]));
-    assert_eq!(
-        world.status()["boxes"][0]["vitals"]["unhealthy"],
-        serde_json::Value::Null
-    );
+    assert_eq!(world.status()["boxes"][0]["vitals"]["unhealthy"], serde_json::Value::Null);
 }
 
 #[test]
@@ -178,10 +152,8 @@ fn a_secret_is_found_nowhere_during_or_after_its_job() {
             .flat_map(walkdir::WalkDir::new)
             .flatten()
             .filter(|entry| entry.file_type().is_file());
-        let arguments = fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .map(|process| process.path().join("cmdline"));
+        let arguments =
+            fs::read_dir("/proc").unwrap().flatten().map(|process| process.path().join("cmdline"));
         for path in files.map(walkdir::DirEntry::into_path).chain(arguments) {
             let bytes = fs::read(&path).unwrap_or_default();
             assert!(!pattern.is_match(&bytes), "found in {}", path.display());

@@ -269,14 +269,9 @@ impl Ran {
             (r"127\.0\.0\.1:[0-9]+", "ADDRESS"),
             (r"/\S*/tb\w{6}", "WORLD"),
         ];
-        varying
-            .iter()
-            .fold(self.to_string(), |seen, (pattern, name)| {
-                regex::Regex::new(pattern)
-                    .unwrap()
-                    .replace_all(&seen, *name)
-                    .into_owned()
-            })
+        varying.iter().fold(self.to_string(), |seen, (pattern, name)| {
+            regex::Regex::new(pattern).unwrap().replace_all(&seen, *name).into_owned()
+        })
     }
 
     /// Asserts success and parses stdout.

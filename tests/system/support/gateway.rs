@@ -66,10 +66,7 @@ impl Gateway {
         let checks = world.testbed(&["doctor", "--json"]).output().json();
         let is_endpoint = |check: &&Value| check["check"] == "endpoint";
         let found = checks.as_array().unwrap().iter().find(is_endpoint).unwrap();
-        let socket = found["message"]
-            .as_str()
-            .unwrap()
-            .trim_start_matches("unix:");
+        let socket = found["message"].as_str().unwrap().trim_start_matches("unix:");
         let api = testbed_protocol::client::http_client().unix_socket(socket);
 
         let runtime = Runtime::new().unwrap();
@@ -84,11 +81,7 @@ impl Gateway {
         let routes = Router::new().fallback(forward).with_state(shared.clone());
         runtime.spawn(axum::serve(front, routes).into_future());
         runtime.spawn(accept(relay, shared.clone()));
-        Self {
-            shared,
-            endpoint,
-            _runtime: runtime,
-        }
+        Self { shared, endpoint, _runtime: runtime }
     }
 
     pub fn conditions(&self) -> std::sync::MutexGuard<'_, Conditions> {
@@ -99,10 +92,7 @@ impl Gateway {
     pub fn go_offline(&self) {
         let mut conditions = self.conditions();
         conditions.offline = true;
-        conditions
-            .connections
-            .drain(..)
-            .for_each(|task| task.abort());
+        conditions.connections.drain(..).for_each(|task| task.abort());
     }
 
     /// Sends a call through this gateway instead of to the local socket.
@@ -127,17 +117,10 @@ async fn forward(
             return (StatusCode::BAD_GATEWAY, Json(Value::Null));
         }
         conditions.authorization = headers["authorization"].to_str().unwrap().to_owned();
-        conditions
-            .version
-            .map_or_else(|| headers[VERSION_HEADER].clone(), Into::into)
+        conditions.version.map_or_else(|| headers[VERSION_HEADER].clone(), Into::into)
     };
     let request = shared.api.post(format!("http://local{uri}"));
-    let answer = request
-        .header(VERSION_HEADER, version)
-        .json(&call)
-        .send()
-        .await
-        .unwrap();
+    let answer = request.header(VERSION_HEADER, version).json(&call).send().await.unwrap();
     let (mut status, mut body) = (answer.status(), answer.json::<Value>().await.unwrap());
 
     let mut conditions = shared.conditions.lock().unwrap();
@@ -155,15 +138,8 @@ async fn accept(listener: TcpListener, shared: Shared) {
     while let Ok((caller, _)) = listener.accept().await {
         let mut conditions = shared.conditions.lock().unwrap();
         if let Some(address) = conditions.box_address.filter(|_| !conditions.offline) {
-            let relaying = relay(
-                caller,
-                address,
-                conditions.faults.pop_front(),
-                shared.clone(),
-            );
-            conditions
-                .connections
-                .push(tokio::spawn(relaying).abort_handle());
+            let relaying = relay(caller, address, conditions.faults.pop_front(), shared.clone());
+            conditions.connections.push(tokio::spawn(relaying).abort_handle());
         }
     }
 }

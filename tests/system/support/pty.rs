@@ -23,12 +23,7 @@ impl Terminal {
     }
 
     pub fn resize(&self, ws_row: u16, ws_col: u16) {
-        let size = Winsize {
-            ws_row,
-            ws_col,
-            ws_xpixel: 0,
-            ws_ypixel: 0,
-        };
+        let size = Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 };
         tcsetwinsize(&self.0, size).unwrap();
     }
 
@@ -41,11 +36,7 @@ impl Terminal {
     /// Makes this the command's controlling terminal and all three of its streams.
     pub(super) fn attach(&self, command: &mut Command) {
         let side = || ioctl_tiocgptpeer(&self.0, Self::flags()).unwrap();
-        command
-            .stdin(side())
-            .stdout(side())
-            .stderr(side())
-            .env("TERM", "xterm");
+        command.stdin(side()).stdout(side()).stderr(side()).env("TERM", "xterm");
         let take_over = || {
             rustix::process::setsid()?;
             Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)

@@ -67,9 +67,7 @@ impl World {
             ("GIT_CONFIG_NOSYSTEM", "1".into()),
             ("AWS_EC2_METADATA_DISABLED", "true".into()),
             // No test may reach the machine's own Docker engine.
-            ("DOCKER_HOST", {
-                format!("unix://{}/no-docker.sock", root.display()).into()
-            }),
+            ("DOCKER_HOST", { format!("unix://{}/no-docker.sock", root.display()).into() }),
         ];
         let env = BTreeMap::from(env.map(|(name, value)| (OsString::from(name), value)));
         let world = Self {
@@ -189,10 +187,7 @@ impl World {
     #[track_caller]
     pub fn occupy_the_heavy_slot(&self) -> Running {
         self.up(&["--heavy", "1:1", "--light", "0:0"]);
-        let mut holder = self
-            .shell(&["--heavy"], "echo holding; cat")
-            .open_stdin()
-            .spawn();
+        let mut holder = self.shell(&["--heavy"], "echo holding; cat").open_stdin().spawn();
         holder.wait_for_stdout("holding");
         holder
     }

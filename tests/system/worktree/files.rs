@@ -12,12 +12,7 @@ const LISTING: &str =
 done";
 
 fn here(world: &World, repo: &Repo, script: &str) -> String {
-    world
-        .program("sh")
-        .args(["-ec", script])
-        .cwd(repo.root())
-        .output()
-        .ok()
+    world.program("sh").args(["-ec", script]).cwd(repo.root()).output().ok()
 }
 
 /// One box, so that each run lies over the seed and the history of the first.
@@ -37,10 +32,7 @@ fn every_kind_of_edit_arrives(world: &World, flags: &[&str]) {
     ] {
         here(world, repo, edit);
         let script = format!("{LISTING}; git rev-parse HEAD; git status --short -- . ':!hidden'");
-        let seen = world
-            .shell(flags, &format!("{script}; rm -rf ./* .git"))
-            .output()
-            .ok();
+        let seen = world.shell(flags, &format!("{script}; rm -rf ./* .git")).output().ok();
         assert_eq!(seen, here(world, repo, &script), "after {edit}");
     }
 }
@@ -58,13 +50,9 @@ fn every_kind_of_edit_arrives_in_a_container() {
 
 /// In a linked worktree on an unpushed branch.
 fn the_job_has_a_repository_of_its_own(world: &World, flags: &[&str]) {
-    world
-        .repo
-        .git(&["update-ref", "refs/remotes/origin/main", "HEAD"]);
+    world.repo.git(&["update-ref", "refs/remotes/origin/main", "HEAD"]);
     let side = world.repo.worktree("side");
-    side.write("mine", "1\n")
-        .commit("Mine")
-        .write("mine", "2\n");
+    side.write("mine", "1\n").commit("Mine").write("mine", "2\n");
     // `diff-files` reads no file, so it shows that the index fits the workspace.
     let script = "git diff-files --name-only; git diff --name-only origin/main...; git branch --show-current
         git -c user.name=Job -c user.email=job@example.invalid commit -qam Job && git gc -q --prune=now
@@ -90,14 +78,8 @@ fn the_job_has_a_repository_of_its_own_in_a_container() {
 #[test]
 fn ignored_files_stay_home_unless_they_are_included() {
     let world = World::new();
-    world
-        .repo
-        .write(".gitignore", ".env*\n")
-        .write(".env", "hunter2")
-        .write(".env.test", "x");
-    world
-        .repo
-        .write("testbed.toml", "include = ['.env.test']\n");
+    world.repo.write(".gitignore", ".env*\n").write(".env", "hunter2").write(".env.test", "x");
+    world.repo.write("testbed.toml", "include = ['.env.test']\n");
     assert_eq!(world.sh("ls .env*").ok(), ".env.test\n");
     // Its status says nothing: clean-up may remove files under it.
     let search = world.program("grep").args(["-rls", "hunter2"]);
@@ -108,21 +90,12 @@ fn ignored_files_stay_home_unless_they_are_included() {
 fn a_job_that_waits_runs_the_tree_of_its_call() {
     let (world, heavy) = (World::new(), ["--heavy"]);
     let gate = world.gate("slot");
-    let mut holder = world
-        .shell(&heavy, &format!("echo holding; {}", gate.wait()))
-        .spawn();
+    let mut holder = world.shell(&heavy, &format!("echo holding; {}", gate.wait())).spawn();
     holder.wait_for_stdout("holding");
     world.repo.write("new", "early\n");
     // It returns once it has scanned.
-    let job = world
-        .shell(&["--heavy", "--detach"], "cat README.md new")
-        .output()
-        .ok();
-    world
-        .repo
-        .write("README.md", "late\n")
-        .write("new", "late\n")
-        .commit("Late");
+    let job = world.shell(&["--heavy", "--detach"], "cat README.md new").output().ok();
+    world.repo.write("README.md", "late\n").write("new", "late\n").commit("Late");
     assert_eq!(world.sh("cat new").ok(), "late\n");
     gate.open();
     world.testbed(&["wait", job.trim()]).output().ok();
@@ -135,24 +108,12 @@ fn a_job_that_waits_runs_the_tree_of_its_call() {
 #[test]
 fn twenty_runs_at_once_are_right_and_touch_nothing() {
     let world = World::new();
-    world
-        .repo
-        .write("README.md", "edited\n")
-        .write("new", "new\n");
-    let stamp = |path: &str| {
-        fs::metadata(world.repo.path(path))
-            .unwrap()
-            .modified()
-            .unwrap()
-    };
+    world.repo.write("README.md", "edited\n").write("new", "new\n");
+    let stamp = |path: &str| fs::metadata(world.repo.path(path)).unwrap().modified().unwrap();
     let stamps = || [".", ".git", ".git/index", "README.md", "new"].map(stamp);
     let before = stamps();
     let runs: Vec<_> = (0..20)
-        .map(|_| {
-            world
-                .shell(&["-q"], "cat README.md new; echo job > new")
-                .spawn()
-        })
+        .map(|_| world.shell(&["-q"], "cat README.md new; echo job > new").spawn())
         .collect();
     for mut run in runs {
         assert_eq!(run.finish().ok(), "edited\nnew\n");
@@ -163,19 +124,11 @@ fn twenty_runs_at_once_are_right_and_touch_nothing() {
 #[test]
 fn an_edit_and_a_second_worktree_send_little() {
     let world = World::new();
-    here(
-        &world,
-        &world.repo,
-        "mkdir flat; for n in $(seq 1500); do echo $n > flat/$n; done",
-    );
+    here(&world, &world.repo, "mkdir flat; for n in $(seq 1500); do echo $n > flat/$n; done");
     world.repo.commit("Many");
     let sent = |repo: &Repo| {
         let report = world.path("report.json");
-        world
-            .shell(&["--report", report.to_str().unwrap()], "true")
-            .cwd(repo.root())
-            .output()
-            .ok();
+        world.shell(&["--report", report.to_str().unwrap()], "true").cwd(repo.root()).output().ok();
         let report: serde_json::Value = serde_json::from_slice(&fs::read(report).unwrap()).unwrap();
         report["bytes_sent"].as_u64().unwrap()
     };
@@ -195,11 +148,7 @@ fn ordinary_repositories_work() {
         &world.repo,
         "git clone -q --depth 1 \"file://$PWD\" ../shallow; git checkout -q --detach HEAD~1",
     );
-    for repo in [
-        &unborn,
-        &world.existing_repo(world.path("shallow")),
-        &world.repo,
-    ] {
+    for repo in [&unborn, &world.existing_repo(world.path("shallow")), &world.repo] {
         let script = format!(
             "{LISTING}; git status --short; git rev-parse -q --verify HEAD; git branch --show-current"
         );

@@ -23,18 +23,8 @@ fn pull_applies_changes_and_keeps_the_users_edits() {
     repo.write("both", "mine");
     gate.open();
     run.finish().exits(3).says("both.testbed-");
-    assert_eq!(
-        ["edit", "new", "both"].map(|path| repo.read(path)),
-        ["job\n", "job\n", "mine"]
-    );
-    assert_eq!(
-        world
-            .program("sh")
-            .args(["-c", "cat both.testbed-*"])
-            .output()
-            .ok(),
-        "job\n"
-    );
+    assert_eq!(["edit", "new", "both"].map(|path| repo.read(path)), ["job\n", "job\n", "mine"]);
+    assert_eq!(world.program("sh").args(["-c", "cat both.testbed-*"]).output().ok(), "job\n");
     assert!(!repo.path("gone").exists() && !repo.path("out").exists());
 }
 
@@ -42,9 +32,7 @@ fn a_job_cannot_reach_past_the_worktree(world: &World, flags: &[&str]) {
     let (repo, outside) = (&world.repo, world.path("outside"));
     fs::create_dir(&outside).unwrap();
     fs::write(outside.join("secret"), "the box's").unwrap();
-    repo.write(".gitignore", "out\n")
-        .write("testbed.toml", "# mine\n")
-        .commit("Settings");
+    repo.write(".gitignore", "out\n").write("testbed.toml", "# mine\n").commit("Settings");
     symlink(&outside, repo.path("out")).unwrap();
     let script = format!(
         "mkdir -p out sub/.GIT; echo job | tee out/a sub/.GIT/config .git/hooks/pre-commit testbed.toml README.md report
@@ -62,10 +50,7 @@ fn a_job_cannot_reach_past_the_worktree(world: &World, flags: &[&str]) {
         ["A shop.\n", "# mine\n", "job\n"]
     );
     for path in ["sub", "folder", "file", "fifo", ".git/hooks/pre-commit"] {
-        assert!(
-            repo.path(path).symlink_metadata().is_err(),
-            "{path} came home"
-        );
+        assert!(repo.path(path).symlink_metadata().is_err(), "{path} came home");
     }
 }
 

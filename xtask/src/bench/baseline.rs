@@ -32,10 +32,7 @@ impl Baseline {
                 .arg(folder.join(key))
                 .run()?;
         }
-        let (here, host_key) = (
-            folder.display(),
-            fs::read_to_string(folder.join("host_key.pub"))?,
-        );
+        let (here, host_key) = (folder.display(), fs::read_to_string(folder.join("host_key.pub"))?);
         let server = format!(
             "ListenAddress 127.0.0.1:{port}\nHostKey {here}/host_key\nAuthorizedKeysFile {here}/key.pub\n\
              AuthenticationMethods publickey\nStrictModes no\nUsePAM no\nPermitUserRC no\nPidFile none\n\
@@ -56,27 +53,15 @@ impl Baseline {
         ] {
             fs::write(folder.join(name), text)?;
         }
-        fs::set_permissions(
-            folder.join("baseline.sh"),
-            fs::Permissions::from_mode(0o755),
-        )?;
+        fs::set_permissions(folder.join("baseline.sh"), fs::Permissions::from_mode(0o755))?;
 
         // sshd will not start without the folder that its service would have made.
         fs::create_dir_all("/run/sshd")?;
         let mut sshd = command("/usr/sbin/sshd", &["-D", "-f"]);
-        let sshd = sshd
-            .arg(folder.join("sshd_config"))
-            .stdin(Stdio::null())
-            .spawn();
+        let sshd = sshd.arg(folder.join("sshd_config")).stdin(Stdio::null()).spawn();
         let sshd = sshd.context("the baseline needs openssh-server and rsync")?;
-        let baseline = Self {
-            folder,
-            worktree: repo.root.clone(),
-            sshd,
-        };
-        wait_until("sshd listens", || {
-            TcpStream::connect(("127.0.0.1", port)).is_ok()
-        })?;
+        let baseline = Self { folder, worktree: repo.root.clone(), sshd };
+        wait_until("sshd listens", || TcpStream::connect(("127.0.0.1", port)).is_ok())?;
         baseline.step(&["prepare"]).run()?;
         Ok(baseline)
     }

@@ -25,10 +25,7 @@ const FAR: &[u8] = b"127.0.0.2:";
 pub fn open(home: &Path) -> Result<PathBuf> {
     let far_home = home.with_file_name("far");
     fs::create_dir_all(far_home.join("local"))?;
-    let (listener, api) = (
-        UnixListener::bind(far_home.join(SOCKET))?,
-        home.join(SOCKET),
-    );
+    let (listener, api) = (UnixListener::bind(far_home.join(SOCKET))?, home.join(SOCKET));
     spawn(move || {
         for caller in listener.incoming().flatten() {
             if let Ok(api) = UnixStream::connect(&api) {

@@ -39,15 +39,9 @@ impl Timed {
 
 /// Runs `command`, which must succeed.
 pub fn time(command: &mut Command) -> Result<Timed> {
-    ensure!(
-        !crate::lab::INTERRUPTED.load(Ordering::Relaxed),
-        "interrupted"
-    );
+    ensure!(!crate::lab::INTERRUPTED.load(Ordering::Relaxed), "interrupted");
     let errors = tempfile::NamedTempFile::new()?;
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(errors.reopen()?);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(errors.reopen()?);
     let started_at = millis(UNIX_EPOCH.elapsed()?);
     let started = Instant::now();
     let mut child = command.spawn()?;
@@ -67,11 +61,7 @@ pub fn time(command: &mut Command) -> Result<Timed> {
         usage
     };
     let whole = millis(started.elapsed());
-    ensure!(
-        status == 0,
-        "{command:?} failed:\n{}",
-        fs::read_to_string(errors.path())?
-    );
+    ensure!(status == 0, "{command:?} failed:\n{}", fs::read_to_string(errors.path())?);
     let first_byte = first_byte.unwrap_or(whole);
     Ok(Timed {
         first_byte,
@@ -94,11 +84,7 @@ pub fn rest() {
     // In hundredths of a second: user, nice and system.
     let busy = || -> u64 {
         let stat = fs::read_to_string("/proc/stat").unwrap_or_default();
-        stat.split_whitespace()
-            .skip(1)
-            .take(3)
-            .filter_map(|ticks| ticks.parse::<u64>().ok())
-            .sum()
+        stat.split_whitespace().skip(1).take(3).filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
     };
     for _ in 0..10 {
         let before = busy();
@@ -122,9 +108,7 @@ impl Samples {
     }
 
     pub fn add_phases(&mut self, phases: BTreeMap<String, f64>) {
-        phases
-            .into_iter()
-            .for_each(|(name, ms)| self.add(&format!("phase: {name}, ms"), ms));
+        phases.into_iter().for_each(|(name, ms)| self.add(&format!("phase: {name}, ms"), ms));
     }
 
     pub fn median(&self, name: &str) -> f64 {
@@ -143,10 +127,9 @@ impl Samples {
             let median = percentile(values, 50);
             match values.len() {
                 1 => println!("  {name:<54}{median:>10.1}"),
-                runs => println!(
-                    "  {name:<54}{median:>10.1}{:>10.1}{runs:>6}",
-                    percentile(values, 95)
-                ),
+                runs => {
+                    println!("  {name:<54}{median:>10.1}{:>10.1}{runs:>6}", percentile(values, 95))
+                }
             }
         }
     }
@@ -166,10 +149,7 @@ mod tests {
     #[test]
     fn percentiles_go_by_nearest_rank() {
         let values: Vec<_> = (1..=20).rev().map(f64::from).collect();
-        assert_eq!(
-            [50, 95].map(|percent| percentile(&values, percent)),
-            [10.0, 19.0]
-        );
+        assert_eq!([50, 95].map(|percent| percentile(&values, percent)), [10.0, 19.0]);
         assert_eq!(percentile(&[3.0, 1.0, 2.0], 50), 2.0);
     }
 }

@@ -50,12 +50,7 @@ pub fn run(args: Args) -> Result<()> {
     lab::outlive_ctrl_c();
     lab::enter(|xfs, docker_host| {
         let folder = tempfile::TempDir::with_prefix_in("bench", xfs)?;
-        let repo = Repo::new(
-            folder.path(),
-            source.as_deref(),
-            args.files,
-            args.dependencies,
-        )?;
+        let repo = Repo::new(folder.path(), source.as_deref(), args.files, args.dependencies)?;
         let bench = Bench {
             testbed: Testbed::start(folder.path(), &binary, docker_host)?,
             baseline: Baseline::start(folder.path(), &repo, docker_host)?,

@@ -38,32 +38,16 @@ impl Repo {
         }
         let root = folder.join("worktree");
         let url = format!("file://{}", source.unwrap_or(&generated).display());
-        git(folder, &["clone", "--quiet", "--depth=1", &url])
-            .arg(&root)
-            .run()?;
+        git(folder, &["clone", "--quiet", "--depth=1", &url]).arg(&root).run()?;
         git(&root, &["checkout", "--quiet", "-B", "main"]).run()?;
-        let kinds = [
-            "ls-files", "-z", "*.ts", "*.js", "*.rs", "*.py", "*.go", "*.c", "*.md",
-        ];
+        let kinds = ["ls-files", "-z", "*.ts", "*.js", "*.rs", "*.py", "*.go", "*.c", "*.md"];
         let sources = git(&root, &kinds).read()?;
-        let is_plain = |path: &&str| {
-            root.join(path)
-                .symlink_metadata()
-                .is_ok_and(|file| file.is_file())
-        };
-        let mut sources: Vec<_> = sources
-            .split('\0')
-            .filter(is_plain)
-            .map(str::to_owned)
-            .collect();
+        let is_plain =
+            |path: &&str| root.join(path).symlink_metadata().is_ok_and(|file| file.is_file());
+        let mut sources: Vec<_> = sources.split('\0').filter(is_plain).map(str::to_owned).collect();
         let middle = sources.len() / 2;
         sources.rotate_left(middle);
-        let repo = Self {
-            root,
-            dependencies,
-            sources,
-            edits: 0.into(),
-        };
+        let repo = Self { root, dependencies, sources, edits: 0.into() };
         repo.name_project("bench")?;
         Ok(repo)
     }
@@ -91,10 +75,7 @@ impl Repo {
 
     /// Adds a line to one file. The script prints that line, and then the time.
     pub fn edit_in(&self, worktree: &Path) -> Result<Edit> {
-        let file = self
-            .sources
-            .first()
-            .context("the repository has no source file to edit")?;
+        let file = self.sources.first().context("the repository has no source file to edit")?;
         let mark = self.append(&worktree.join(file), "//")?;
         let script = format!("tail -n1 {} && exec date +%s.%N", shlex::try_quote(file)?);
         Ok(Edit { script, mark })
@@ -102,59 +83,38 @@ impl Repo {
 
     /// Adds a comment that no file has held before, and returns it.
     pub fn append(&self, file: &Path, comment: &str) -> Result<String> {
-        let mark = format!(
-            "{comment} edit {}",
-            self.edits.replace(self.edits.get() + 1)
-        );
-        File::options()
-            .append(true)
-            .open(file)?
-            .write_all(format!("\n{mark}\n").as_bytes())?;
+        let mark = format!("{comment} edit {}", self.edits.replace(self.edits.get() + 1));
+        File::options().append(true).open(file)?.write_all(format!("\n{mark}\n").as_bytes())?;
         Ok(mark)
     }
 
     /// Checks out a new branch from `main`, with one commit that changes a source file in fifty.
     pub fn switch_branch(&self) -> Result<()> {
         let name = format!("branch-{}", self.edits.get());
-        self.git(&["checkout", "--quiet", "--force", "-b", &name, "main"])
-            .run()?;
+        self.git(&["checkout", "--quiet", "--force", "-b", &name, "main"]).run()?;
         for file in self.sources.iter().step_by(50) {
             self.append(&self.root.join(file), "//")?;
         }
-        self.git(&["commit", "--quiet", "--all", "--message", &name])
-            .run()
+        self.git(&["commit", "--quiet", "--all", "--message", &name]).run()
     }
 }
 
 fn git(folder: &Path, args: &[&str]) -> Command {
-    let settings = [
-        "user.name=bench",
-        "user.email=bench@example.invalid",
-        "maintenance.auto=false",
-    ];
+    let settings =
+        ["user.name=bench", "user.email=bench@example.invalid", "maintenance.auto=false"];
     let mut git = command("git", &settings.map(|setting| ["-c", setting]).concat());
-    git.args(args)
-        .current_dir(folder)
-        .env("GIT_CONFIG_GLOBAL", "/dev/null");
+    git.args(args).current_dir(folder).env("GIT_CONFIG_GLOBAL", "/dev/null");
     git
 }
 
 /// Packages of ten folders of ten files, each of about 1.5 KB that compress as source does.
 fn generate(root: &Path, files: u32) -> Result<()> {
     for number in 0..files {
-        let folder = root.join(format!(
-            "packages/package-{}/src/part-{}",
-            number / 100,
-            number / 10 % 10
-        ));
+        let folder =
+            root.join(format!("packages/package-{}/src/part-{}", number / 100, number / 10 % 10));
         fs::create_dir_all(&folder)?;
         let mut text = String::new();
-        for word in blake3::hash(&number.to_le_bytes())
-            .to_hex()
-            .as_bytes()
-            .windows(6)
-            .step_by(3)
-        {
+        for word in blake3::hash(&number.to_le_bytes()).to_hex().as_bytes().windows(6).step_by(3) {
             let word = str::from_utf8(word)?;
             writeln!(
                 text,

@@ -57,14 +57,8 @@ impl Bench {
         }
         let count = "find . -path '*/node_modules/*' -type f | wc -l";
         let installed = time(&mut self.testbed.run(&self.repo.root, &[], count))?.output;
-        let (files, cores) = (
-            self.repo.file_count()?,
-            std::thread::available_parallelism()?,
-        );
-        println!(
-            "{files} files, {} files of dependencies, {cores} cores",
-            installed.trim()
-        );
+        let (files, cores) = (self.repo.file_count()?, std::thread::available_parallelism()?);
+        println!("{files} files, {} files of dependencies, {cores} cores", installed.trim());
         Ok(())
     }
 
@@ -94,15 +88,11 @@ impl Bench {
     }
 
     fn ours(&self) -> Result<Timed> {
-        checked(self.repo.edit()?, |script| {
-            self.testbed.run(&self.repo.root, &[], script)
-        })
+        checked(self.repo.edit()?, |script| self.testbed.run(&self.repo.root, &[], script))
     }
 
     fn theirs(&self) -> Result<Timed> {
-        checked(self.repo.edit()?, |script| {
-            self.baseline.step(&["run", script])
-        })
+        checked(self.repo.edit()?, |script| self.baseline.step(&["run", script]))
     }
 
     fn edit(&self, samples: &mut Samples) -> Result<&'static str> {
@@ -128,10 +118,7 @@ impl Bench {
             samples.add_phases(report.phases_ms);
         }
         samples.add_ratio(RATIO, THEIRS, OURS);
-        samples.add(
-            "beyond git status, ms",
-            samples.median(OURS) - samples.median(STATUS),
-        );
+        samples.add("beyond git status, ms", samples.median(OURS) - samples.median(STATUS));
         samples.add_ratio("the scan, in times git status", "phase: scan, ms", STATUS);
         Ok("First byte after a one-file edit")
     }
@@ -197,10 +184,7 @@ impl Bench {
             let script = format!("head -c {GIGABYTE} /dev/zero");
             let run = time(&mut self.testbed.run(&self.repo.root, &[], &script))?;
             ensure!(run.bytes == GIGABYTE, "{} bytes arrived", run.bytes);
-            samples.add(
-                "MB/s",
-                run.bytes as f64 / 1000.0 / (run.whole - run.first_byte),
-            );
+            samples.add("MB/s", run.bytes as f64 / 1000.0 / (run.whole - run.first_byte));
         }
         Ok("1 GB of output")
     }
@@ -209,16 +193,9 @@ impl Bench {
         let detach = format!("run --detach --image {IMAGE} -- true");
         let sync = format!("sync --image {IMAGE}");
         for _ in self.few() {
-            for verb in [
-                &detach,
-                "wait",
-                "logs",
-                "jobs",
-                "status",
-                "sync --dry-run",
-                &sync,
-                "doctor",
-            ] {
+            for verb in
+                [&detach, "wait", "logs", "jobs", "status", "sync --dry-run", &sync, "doctor"]
+            {
                 if verb.contains(IMAGE) {
                     self.rest()?;
                 }
@@ -257,29 +234,17 @@ impl Bench {
         let (repo, testbed) = (&self.repo, &self.testbed);
         for round in self.few() {
             let worktree = repo.root.with_file_name(format!("worktree-{round}"));
-            repo.git(&["worktree", "add", "--quiet"])
-                .arg(&worktree)
-                .run()?;
-            fs::copy(
-                repo.root.join("testbed.toml"),
-                worktree.join("testbed.toml"),
-            )?;
+            repo.git(&["worktree", "add", "--quiet"]).arg(&worktree).run()?;
+            fs::copy(repo.root.join("testbed.toml"), worktree.join("testbed.toml"))?;
             self.rest()?;
-            let run = checked(repo.edit_in(&worktree)?, |script| {
-                testbed.run(&worktree, &[], script)
-            })?;
+            let run =
+                checked(repo.edit_in(&worktree)?, |script| testbed.run(&worktree, &[], script))?;
             samples.add("a new worktree, ms", run.first_byte);
-            samples.add(
-                "a new worktree, bytes sent",
-                testbed.last_report()?.bytes_sent,
-            );
+            samples.add("a new worktree, bytes sent", testbed.last_report()?.bytes_sent);
 
             repo.switch_branch()?;
             self.rest()?;
-            samples.add(
-                "a new branch that changes 2% of the sources, ms",
-                self.ours()?.first_byte,
-            );
+            samples.add("a new branch that changes 2% of the sources, ms", self.ours()?.first_byte);
         }
         if repo.dependencies {
             repo.append(&repo.root.join("pnpm-lock.yaml"), "#")?;
@@ -287,17 +252,12 @@ impl Bench {
             samples.add("a changed lockfile, ms", self.ours()?.first_byte);
         }
         let on_host = || {
-            checked(repo.edit()?, |script| {
-                testbed.run_on_host(&repo.root, &["--no-setup"], script)
-            })
+            checked(repo.edit()?, |script| testbed.run_on_host(&repo.root, &["--no-setup"], script))
         };
         on_host()?;
         for _ in self.few() {
             self.rest()?;
-            samples.add(
-                "a one-file edit on the host runtime, ms",
-                on_host()?.first_byte,
-            );
+            samples.add("a one-file edit on the host runtime, ms", on_host()?.first_byte);
         }
         Ok("First byte after")
     }
@@ -311,11 +271,7 @@ impl Bench {
         )?;
         self.rest()?;
         let run = time(&mut self.testbed.run(&self.repo.root, &[], "wc -c < large.bin"))?;
-        ensure!(
-            run.output.trim() == GIGABYTE.to_string(),
-            "the job saw {} bytes",
-            run.output
-        );
+        ensure!(run.output.trim() == GIGABYTE.to_string(), "the job saw {} bytes", run.output);
         samples.add("first byte, ms", run.first_byte);
         samples.add("the CLI's peak memory, MB", run.peak_megabytes);
         fs::remove_file(path)?;

@@ -34,21 +34,14 @@ impl Testbed {
         };
         fs::copy(binary, &testbed.binary)
             .with_context(|| format!("cannot read {}", binary.display()))?;
-        testbed
-            .verb(folder, &["local", "up", "--light=0:0"])
-            .read()?;
+        testbed.verb(folder, &["local", "up", "--light=0:0"]).read()?;
         Ok(testbed)
     }
 
     pub fn verb(&self, worktree: &Path, args: &[&str]) -> Command {
         let mut testbed = command(&self.binary, args);
-        testbed
-            .current_dir(worktree)
-            .env("TESTBED_HOME", &self.home)
-            .env("TESTBED_LOCAL", "1");
-        testbed
-            .env("DOCKER_HOST", &self.docker_host)
-            .env("AWS_EC2_METADATA_DISABLED", "true");
+        testbed.current_dir(worktree).env("TESTBED_HOME", &self.home).env("TESTBED_LOCAL", "1");
+        testbed.env("DOCKER_HOST", &self.docker_host).env("AWS_EC2_METADATA_DISABLED", "true");
         testbed
     }
 
@@ -59,9 +52,7 @@ impl Testbed {
 
     pub fn run_on_host(&self, worktree: &Path, flags: &[&str], script: &str) -> Command {
         let mut run = self.verb(worktree, &["run", "-q", "--report"]);
-        run.arg(&self.report)
-            .args(flags)
-            .args(["--", "sh", "-c", script]);
+        run.arg(&self.report).args(flags).args(["--", "sh", "-c", script]);
         run
     }
 

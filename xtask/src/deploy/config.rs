@@ -43,15 +43,10 @@ struct Grant {
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         let text = std::fs::read_to_string(path).with_context(|| {
-            format!(
-                "cannot read {}; start from stack.example.toml",
-                path.display()
-            )
+            format!("cannot read {}; start from stack.example.toml", path.display())
         })?;
         let mut config = Self::parse(&text).with_context(|| format!("bad {}", path.display()))?;
-        config.warm_store = config
-            .warm_store
-            .map(|lockfile| path.with_file_name(lockfile));
+        config.warm_store = config.warm_store.map(|lockfile| path.with_file_name(lockfile));
         Ok(config)
     }
 
@@ -65,11 +60,7 @@ impl Config {
                 && config.name.len() <= NAME_BYTES,
             "`name` takes up to {NAME_BYTES} of a-z, 0-9 and -, and starts with a letter"
         );
-        for pattern in config
-            .grants
-            .iter()
-            .flat_map(|g| g.projects.iter().chain(&g.callers))
-        {
+        for pattern in config.grants.iter().flat_map(|g| g.projects.iter().chain(&g.callers)) {
             globset::Glob::new(pattern)?;
         }
         Ok(config)
@@ -78,9 +69,8 @@ impl Config {
     /// Every parameter but the image's. Defaults are spelt out, so that a line taken out of the
     /// file goes back to its default.
     pub fn parameters(&self, template: &Value) -> Result<Parameters> {
-        let declared = template["Parameters"]
-            .as_object()
-            .context("the template has no parameters")?;
+        let declared =
+            template["Parameters"].as_object().context("the template has no parameters")?;
         let settable = |name: &str| declared.contains_key(name) && !DERIVED.contains(&name);
         if let Some(unknown) = self.parameters.keys().find(|name| !settable(name)) {
             bail!("`{unknown}` is not a parameter that can be set: see docs/deploying.md");
@@ -125,9 +115,7 @@ impl Config {
 }
 
 pub fn number(parameters: &Parameters, name: &str) -> Result<u32> {
-    parameters[name]
-        .parse()
-        .with_context(|| format!("`{name}` must be a whole number"))
+    parameters[name].parse().with_context(|| format!("`{name}` must be a whole number"))
 }
 
 /// A value as CloudFormation takes it.
@@ -177,34 +165,13 @@ pub mod tests {
                 "digits are the same",
             ),
             (good.replace("testbed", "Testbed"), "`name` takes"),
-            (
-                format!("{good}HeavyMaks = 1"),
-                "`HeavyMaks` is not a parameter",
-            ),
-            (
-                format!("{good}ImageVersion = '1.0.0'"),
-                "`ImageVersion` is not a parameter",
-            ),
-            (
-                format!("{good}LightMin = 5"),
-                "`LightMin` is above `LightMax`",
-            ),
-            (
-                format!("{good}HeavyMax = 'many'"),
-                "`HeavyMax` must be a whole number",
-            ),
-            (
-                format!("{good}{GRANT}"),
-                "need the parameter `InfisicalIdentity`",
-            ),
-            (
-                format!("{good}{}", GRANT.replace("callers", "caller")),
-                "unknown field `caller`",
-            ),
-            (
-                format!("{good}{}", GRANT.replace('*', "[")),
-                "error parsing glob",
-            ),
+            (format!("{good}HeavyMaks = 1"), "`HeavyMaks` is not a parameter"),
+            (format!("{good}ImageVersion = '1.0.0'"), "`ImageVersion` is not a parameter"),
+            (format!("{good}LightMin = 5"), "`LightMin` is above `LightMax`"),
+            (format!("{good}HeavyMax = 'many'"), "`HeavyMax` must be a whole number"),
+            (format!("{good}{GRANT}"), "need the parameter `InfisicalIdentity`"),
+            (format!("{good}{}", GRANT.replace("callers", "caller")), "unknown field `caller`"),
+            (format!("{good}{}", GRANT.replace('*', "[")), "error parsing glob"),
             (format!("{good}{}", GRANT.repeat(40)), "the limit is 3000"),
         ] {
             let error = format!("{:#}", parameters(&text).unwrap_err());

@@ -27,10 +27,7 @@ pub fn table(parameters: &Parameters) -> Result<String> {
     let add =
         |sum: [f64; 2], (_, part): &(&str, Range)| part.map(|p| [sum[0] + p[0], sum[1] + p[1]]);
     parts.push(("total", parts.iter().try_fold([0.0; 2], add)));
-    let mut table = format!(
-        "{:<24}{:>10}{:>10}\n",
-        "dollars a month at the", "minimum", "maximum"
-    );
+    let mut table = format!("{:<24}{:>10}{:>10}\n", "dollars a month at the", "minimum", "maximum");
     for (name, range) in parts {
         let [min, max] = range.map_or(["?"; 2].map(String::from), |r| r.map(|d| format!("{d:.2}")));
         table += &format!("  {name:<22}{min:>10}{max:>10}\n");
@@ -51,16 +48,10 @@ fn parts(parameters: &Parameters) -> Result<Vec<(&'static str, Range)>> {
     let spot = spot.map(|prices| SPOT_SHARE * prices.iter().sum::<f64>() / prices.len() as f64);
     let disks = (get("RootDiskGB")? + get("DataDiskGB")?) * DISK_GB;
     Ok(vec![
-        (
-            "heavy boxes",
-            on_demand.map(|price| times(heavy, price * HOURS)),
-        ),
+        ("heavy boxes", on_demand.map(|price| times(heavy, price * HOURS))),
         ("light boxes", spot.map(|price| times(light, price * HOURS))),
         ("disks and addresses", Some(times(boxes, disks + ADDRESS))),
-        (
-            "control plane",
-            Some(times(boxes, HEARTBEATS).map(|beats| beats + CONTROL_PLANE)),
-        ),
+        ("control plane", Some(times(boxes, HEARTBEATS).map(|beats| beats + CONTROL_PLANE))),
         ("images", Some([IMAGES; 2])),
     ])
 }
@@ -85,19 +76,13 @@ mod tests {
     #[test]
     fn the_manual_shows_the_table_of_the_defaults() {
         let table = table(&example("HeavyMax", "8")).unwrap();
-        assert!(
-            include_str!("../../../docs/deploying.md").contains(&table),
-            "{table}"
-        );
+        assert!(include_str!("../../../docs/deploying.md").contains(&table), "{table}");
     }
 
     #[test]
     fn the_control_plane_of_eight_boxes_costs_under_ten_dollars() {
         let parts = parts(&example("LightMax", "0")).unwrap();
-        let (_, range) = parts
-            .iter()
-            .find(|(name, _)| *name == "control plane")
-            .unwrap();
+        let (_, range) = parts.iter().find(|(name, _)| *name == "control plane").unwrap();
         assert!(range.unwrap()[1] < 10.0);
     }
 

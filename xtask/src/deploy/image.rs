@@ -41,19 +41,15 @@ pub fn version(packed: &[u8], template: &Value, parameters: &Parameters) -> Stri
     for resource in ["ImageComponent", "ImageRecipe"] {
         let definition = template["Resources"][resource].to_string();
         hasher.update(definition.as_bytes());
-        for (_, value) in parameters
-            .iter()
-            .filter(|(name, _)| definition.contains(*name))
-        {
+        for (_, value) in parameters.iter().filter(|(name, _)| definition.contains(*name)) {
             hasher.update(value.as_bytes()).update(b"\0");
         }
     }
     // Each part must be below 2^30.
     let hash = hasher.finalize();
     let words = hash.as_bytes().as_chunks().0.iter().take(3);
-    let parts: Vec<String> = words
-        .map(|word| (u32::from_le_bytes(*word) >> 2).to_string())
-        .collect();
+    let parts: Vec<String> =
+        words.map(|word| (u32::from_le_bytes(*word) >> 2).to_string()).collect();
     parts.join(".")
 }
 
@@ -69,11 +65,7 @@ mod tests {
         let template = crate::deploy::template().unwrap();
         let of = |content: &str, template: &Value, name: &str, value: &str| {
             fs::write(&agent, content).unwrap();
-            version(
-                &pack(&agent, None).unwrap(),
-                template,
-                &example(name, value),
-            )
+            version(&pack(&agent, None).unwrap(), template, &example(name, value))
         };
         let mut other_parent = template.clone();
         other_parent["Resources"]["ImageRecipe"]["Properties"]["ParentImage"] = "other".into();
@@ -88,11 +80,7 @@ mod tests {
             of("agent", &other_parent, "HeavyMax", "8"),
         ] {
             assert_ne!(first, changed);
-            assert!(
-                changed
-                    .split('.')
-                    .all(|part| part.parse::<u32>().unwrap() < 1 << 30)
-            );
+            assert!(changed.split('.').all(|part| part.parse::<u32>().unwrap() < 1 << 30));
         }
     }
 }

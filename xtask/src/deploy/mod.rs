@@ -39,14 +39,10 @@ pub fn run(args: Args) -> Result<()> {
     let programs = args.prebuilt.map_or_else(build, Ok)?;
 
     let scratch = tempfile::tempdir()?;
-    let (inputs, packaged) = (
-        scratch.path().join("inputs.tar"),
-        scratch.path().join("template.json"),
-    );
-    let packed = image::pack(
-        &programs.join("testbed-agent/bootstrap"),
-        config.warm_store.as_deref(),
-    )?;
+    let (inputs, packaged) =
+        (scratch.path().join("inputs.tar"), scratch.path().join("template.json"));
+    let packed =
+        image::pack(&programs.join("testbed-agent/bootstrap"), config.warm_store.as_deref())?;
     parameters.insert("ImageBucket".into(), stack.bucket());
     let version = image::version(&packed, &template, &parameters);
     fs::write(&inputs, packed)?;
@@ -56,15 +52,9 @@ pub fn run(args: Args) -> Result<()> {
     upload_functions(&stack, &programs, &mut template)?;
     fs::write(&packaged, template.to_string())?;
 
-    let place = format!(
-        "{} in account {}, {}",
-        config.name, stack.account, config.region
-    );
+    let place = format!("{} in account {}, {}", config.name, stack.account, config.region);
     if let Some(change_set) = stack.plan(&packaged, &parameters)? {
-        eprintln!(
-            "\nchanges to {place}:\n  {}\n\n{cost}",
-            change_set.changes.join("\n  ")
-        );
+        eprintln!("\nchanges to {place}:\n  {}\n\n{cost}", change_set.changes.join("\n  "));
         if !(args.yes || agreed()?) {
             stack.discard(&change_set)?;
             bail!("not deployed");
@@ -75,18 +65,13 @@ pub fn run(args: Args) -> Result<()> {
         eprintln!("{place} is up to date");
     }
 
-    let (endpoint, others): (Vec<_>, Vec<_>) = stack
-        .outputs()?
-        .into_iter()
-        .partition(|(name, _)| name == "Endpoint");
+    let (endpoint, others): (Vec<_>, Vec<_>) =
+        stack.outputs()?.into_iter().partition(|(name, _)| name == "Endpoint");
     for (name, value) in others {
         eprintln!("{name:<18}{value}");
     }
     eprintln!("\nput this line in testbed.toml:");
-    println!(
-        "endpoint = \"{}\"",
-        endpoint.first().context("the stack has no endpoint")?.1
-    );
+    println!("endpoint = \"{}\"", endpoint.first().context("the stack has no endpoint")?.1);
     Ok(())
 }
 
@@ -96,27 +81,19 @@ fn template() -> Result<Value> {
 }
 
 fn require(program: &str, args: &[&str], what: &str) -> Result<()> {
-    ensure!(
-        command(program, args).succeeds(),
-        "cannot run `{program}`: install {what}"
-    );
+    ensure!(command(program, args).succeeds(), "cannot run `{program}`: install {what}");
     Ok(())
 }
 
 fn build() -> Result<PathBuf> {
-    require(
-        "cargo-lambda",
-        &["lambda", "--version"],
-        "it, as with `pip install cargo-lambda`",
-    )?;
+    require("cargo-lambda", &["lambda", "--version"], "it, as with `pip install cargo-lambda`")?;
     release::for_aws(&std::env::var("PATH")?)
 }
 
 /// Points each function at its uploaded code, in place of the source that `sam build` would use.
 fn upload_functions(stack: &Stack, programs: &Path, template: &mut Value) -> Result<()> {
-    let resources = template["Resources"]
-        .as_object_mut()
-        .context("the template has no resources")?;
+    let resources =
+        template["Resources"].as_object_mut().context("the template has no resources")?;
     for resource in resources.values_mut() {
         let Some(name) = resource["Metadata"]["BuildProperties"]["Binary"].as_str() else {
             continue;

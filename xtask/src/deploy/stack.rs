@@ -25,10 +25,7 @@ pub struct ChangeSet {
 
 impl<'a> Stack<'a> {
     pub fn sign_in(config: &'a Config) -> Result<Self> {
-        let mut stack = Self {
-            config,
-            account: String::new(),
-        };
+        let mut stack = Self { config, account: String::new() };
         let identity = stack.aws(&["sts", "get-caller-identity"]);
         let identity =
             identity.context("no AWS credentials; run `aws sso login`, or set AWS_PROFILE")?;
@@ -39,10 +36,7 @@ impl<'a> Stack<'a> {
     /// Holds what is deployed. It is outside the stack, which is made from it, and it must stay:
     /// each weekly image build reads it.
     pub fn bucket(&self) -> String {
-        format!(
-            "{}-deploy-{}-{}",
-            self.config.name, self.account, self.config.region
-        )
+        format!("{}-deploy-{}-{}", self.config.name, self.account, self.config.region)
     }
 
     pub fn ensure_bucket(&self) -> Result<()> {
@@ -57,24 +51,14 @@ impl<'a> Stack<'a> {
         if self.s3api(&["head-object", "--key", key]).is_err() {
             eprintln!("uploading {key}");
             let body = std::path::absolute(file)?;
-            self.s3api(&[
-                "put-object",
-                "--key",
-                key,
-                "--body",
-                &body.to_string_lossy(),
-            ])?;
+            self.s3api(&["put-object", "--key", key, "--body", &body.to_string_lossy()])?;
         }
         Ok(format!("s3://{}/{key}", self.bucket()))
     }
 
     /// `None` if nothing would change.
     pub fn plan(&self, template: &Path, parameters: &Parameters) -> Result<Option<ChangeSet>> {
-        let kind = match self
-            .describe()?
-            .map(|stack| text(&stack["StackStatus"]))
-            .as_deref()
-        {
+        let kind = match self.describe()?.map(|stack| text(&stack["StackStatus"])).as_deref() {
             None | Some("REVIEW_IN_PROGRESS") => "CREATE",
             Some("ROLLBACK_COMPLETE") => bail!(
                 "the first deploy of this stack failed; delete it (see docs/deploying.md) and deploy again"
@@ -82,9 +66,8 @@ impl<'a> Stack<'a> {
             Some(_) => "UPDATE",
         };
         let parameters = parameters.iter();
-        let parameters: Value = parameters
-            .map(|(k, v)| json!({ "ParameterKey": k, "ParameterValue": v }))
-            .collect();
+        let parameters: Value =
+            parameters.map(|(k, v)| json!({ "ParameterKey": k, "ParameterValue": v })).collect();
         let name = format!("deploy-{}", std::time::UNIX_EPOCH.elapsed()?.as_millis());
         let created = self.cloudformation(
             "create-change-set",
@@ -99,15 +82,11 @@ impl<'a> Stack<'a> {
             ],
         )?;
         let id = format!("--change-set-name={}", text(&created["Id"]));
-        let described = settled("Status", || {
-            self.cloudformation("describe-change-set", &[&id])
-        })?;
+        let described = settled("Status", || self.cloudformation("describe-change-set", &[&id]))?;
         let changes = described["Changes"].as_array().into_iter().flatten();
         let change_set = ChangeSet {
             id,
-            changes: changes
-                .map(|change| line(&change["ResourceChange"]))
-                .collect(),
+            changes: changes.map(|change| line(&change["ResourceChange"])).collect(),
         };
         if described["Status"] == "CREATE_COMPLETE" {
             return Ok(Some(change_set));
@@ -121,24 +100,18 @@ impl<'a> Stack<'a> {
     }
 
     pub fn discard(&self, change_set: &ChangeSet) -> Result<()> {
-        self.cloudformation("delete-change-set", &[&change_set.id])
-            .map(drop)
+        self.cloudformation("delete-change-set", &[&change_set.id]).map(drop)
     }
 
     pub fn apply(&self, change_set: &ChangeSet) -> Result<()> {
         self.cloudformation("execute-change-set", &[&change_set.id])?;
-        let stack = settled("StackStatus", || {
-            self.describe()?.context("the stack is gone")
-        })?;
+        let stack = settled("StackStatus", || self.describe()?.context("the stack is gone"))?;
         let status = text(&stack["StackStatus"]);
         if matches!(status.as_str(), "CREATE_COMPLETE" | "UPDATE_COMPLETE") {
             return Ok(());
         }
         let events = self.cloudformation("describe-stack-events", &["--max-items=500"])?;
-        bail!(
-            "the deploy ended in {status}:\n{}",
-            failures(&events).join("\n")
-        )
+        bail!("the deploy ended in {status}:\n{}", failures(&events).join("\n"))
     }
 
     pub fn outputs(&self) -> Result<Vec<(String, String)>> {
@@ -158,23 +131,12 @@ impl<'a> Stack<'a> {
     }
 
     fn cloudformation(&self, verb: &str, args: &[&str]) -> Result<Value> {
-        self.aws(
-            &[
-                &["cloudformation", verb, "--stack-name", &self.config.name],
-                args,
-            ]
-            .concat(),
-        )
+        self.aws(&[&["cloudformation", verb, "--stack-name", &self.config.name], args].concat())
     }
 
     /// Bucket names are global: should a stranger hold ours, nothing is sent to it.
     fn s3api(&self, args: &[&str]) -> Result<Value> {
-        let bucket = [
-            "--bucket",
-            &self.bucket(),
-            "--expected-bucket-owner",
-            &self.account,
-        ];
+        let bucket = ["--bucket", &self.bucket(), "--expected-bucket-owner", &self.account];
         self.aws(&[&["s3api"], args, &bucket].concat())
     }
 
@@ -194,10 +156,7 @@ fn settled(field: &str, describe: impl Fn() -> Result<Value>) -> Result<Value> {
         if !status.ends_with("_IN_PROGRESS") && !status.ends_with("_PENDING") {
             return Ok(described);
         }
-        ensure!(
-            start.elapsed() < PATIENCE,
-            "still {status}; CloudFormation carries on without us"
-        );
+        ensure!(start.elapsed() < PATIENCE, "still {status}; CloudFormation carries on without us");
         if status != shown {
             eprintln!("{status}");
             shown = status;
@@ -223,11 +182,7 @@ fn failures(events: &Value) -> Vec<String> {
     let latest = events.take_while(|event| event["ResourceStatusReason"] != "User Initiated");
     let failed = latest.filter(|event| text(&event["ResourceStatus"]).ends_with("_FAILED"));
     let line = |e: &Value| {
-        format!(
-            "  {}: {}",
-            text(&e["LogicalResourceId"]),
-            text(&e["ResourceStatusReason"])
-        )
+        format!("  {}: {}", text(&e["LogicalResourceId"]), text(&e["ResourceStatusReason"]))
     };
     let mut lines: Vec<String> = failed.map(line).collect();
     lines.reverse();

@@ -30,17 +30,9 @@ fn busybox(lab: &Lab, scratch: &Path) -> Result<()> {
     }
     command("chmod", &["1777"]).arg(tree.join("tmp")).run()?;
     fs::copy("/bin/busybox", tree.join("bin/busybox"))?;
-    command("chroot", &[])
-        .arg(&tree)
-        .args(["/bin/busybox", "--install", "-s", "/bin"])
-        .run()?;
+    command("chroot", &[]).arg(&tree).args(["/bin/busybox", "--install", "-s", "/bin"]).run()?;
     std::os::unix::fs::symlink("/bin/busybox", tree.join("usr/bin/env"))?;
-    command("tar", &["-cf"])
-        .arg(&archive)
-        .arg("-C")
-        .arg(&tree)
-        .arg(".")
-        .run()?;
+    command("tar", &["-cf"]).arg(&archive).arg("-C").arg(&tree).arg(".").run()?;
     import(lab, &archive, "busybox")
 }
 
@@ -67,11 +59,7 @@ fn debian(lab: &Lab) -> Result<()> {
 
 fn import(lab: &Lab, archive: &Path, name: &str) -> Result<()> {
     let mut import = lab.docker(&["import", "--change", r#"CMD ["sh"]"#]);
-    import
-        .arg(archive)
-        .arg(format!("testbed-lab/{name}"))
-        .read()
-        .map(drop)
+    import.arg(archive).arg(format!("testbed-lab/{name}")).read().map(drop)
 }
 
 fn derive(lab: &Lab, name: &str, context: &Path) -> Result<()> {

@@ -49,18 +49,11 @@ pub fn test_full(harness: &[String]) -> Result<()> {
         None => release::for_aws(&tools::path())?,
     };
     passing(|lab| {
-        cargo(&[
-            "test",
-            "--workspace",
-            "--tests",
-            "--no-fail-fast",
-            "--",
-            "--ignored",
-        ])
-        .args(harness)
-        .envs(lab.variables())
-        .env(LAMBDAS, lambdas)
-        .run()
+        cargo(&["test", "--workspace", "--tests", "--no-fail-fast", "--", "--ignored"])
+            .args(harness)
+            .envs(lab.variables())
+            .env(LAMBDAS, lambdas)
+            .run()
     })
 }
 
@@ -89,10 +82,7 @@ pub fn enter(work: impl FnOnce(&Path, &str) -> Result<()> + Send) -> Result<()> 
 #[cfg(target_os = "linux")]
 fn join_network(network: File) -> Result<()> {
     use std::os::fd::AsFd;
-    Ok(rustix::thread::move_into_link_name_space(
-        network.as_fd(),
-        None,
-    )?)
+    Ok(rustix::thread::move_into_link_name_space(network.as_fd(), None)?)
 }
 
 /// xtask must build here too, to deploy from a Mac.
@@ -144,10 +134,7 @@ struct Lab {
 
 impl Lab {
     fn named(name: &str) -> Self {
-        Self {
-            folder: Path::new(LABS).join(name),
-            namespace: format!("testbed-lab-{name}"),
-        }
+        Self { folder: Path::new(LABS).join(name), namespace: format!("testbed-lab-{name}") }
     }
 
     fn start(&self) -> Result<()> {
@@ -163,37 +150,22 @@ impl Lab {
         fs::create_dir_all(&mount)?;
         // Sparse, and `discard` gives freed blocks back.
         File::create(&file)?.set_len(60 << 30)?;
-        command("mkfs.xfs", &["-q", "-m", "reflink=1"])
-            .arg(&file)
-            .run()?;
-        command("mount", &["-o", "loop,discard"])
-            .arg(&file)
-            .arg(&mount)
-            .run()?;
+        command("mkfs.xfs", &["-q", "-m", "reflink=1"]).arg(&file).run()?;
+        command("mount", &["-o", "loop,discard"]).arg(&file).arg(&mount).run()?;
         command("mount", &["--make-shared"]).arg(&mount).run()?;
-        command("install", &["-d", "-m", "1777"])
-            .arg(mount.join("tests"))
-            .run()
+        command("install", &["-d", "-m", "1777"]).arg(mount.join("tests")).run()
     }
 
     fn start_network(&self) -> Result<()> {
         command("ip", &["netns", "add", &self.namespace]).run()?;
-        let flags = [
-            "--configure",
-            "--disable-host-loopback",
-            "--netns-type=path",
-        ];
-        self.daemon(
-            "slirp4netns",
-            command("slirp4netns", &flags).args([&self.net(), "tap0"]),
-        )?;
+        let flags = ["--configure", "--disable-host-loopback", "--netns-type=path"];
+        self.daemon("slirp4netns", command("slirp4netns", &flags).args([&self.net(), "tap0"]))?;
         wait_until("the lab has a route out", || {
             let route = self.inside("ip", &["route", "show", "default"]).read();
             route.is_ok_and(|route| !route.is_empty())
         })?;
         // On a cloud machine, no test may find the real metadata service.
-        self.inside("ip", &["route", "add", "unreachable", "169.254.0.0/16"])
-            .run()
+        self.inside("ip", &["route", "add", "unreachable", "169.254.0.0/16"]).run()
     }
 
     fn start_docker(&self) -> Result<()> {
@@ -208,10 +180,7 @@ impl Lab {
             "default-address-pools": [{ "base": "172.24.0.0/13", "size": 24 }],
         });
         fs::write(&config, settings.to_string())?;
-        self.daemon(
-            "dockerd",
-            self.inside("dockerd", &["--config-file"]).arg(config),
-        )?;
+        self.daemon("dockerd", self.inside("dockerd", &["--config-file"]).arg(config))?;
         wait_until("Docker answers", || self.docker(&["version"]).succeeds()).with_context(|| {
             fs::read_to_string(self.folder.join("dockerd.log")).unwrap_or_default()
         })
@@ -220,15 +189,8 @@ impl Lab {
     /// Starts a process that outlives this one. `remove` finds it again.
     fn daemon(&self, name: &str, command: &mut Command) -> Result<()> {
         let log = File::create(self.folder.join(format!("{name}.log")))?;
-        command
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .process_group(0);
-        command
-            .spawn()
-            .with_context(|| format!("cannot start {name}"))
-            .map(drop)
+        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0);
+        command.spawn().with_context(|| format!("cannot start {name}")).map(drop)
     }
 
     /// Works on whatever part of the lab exists.
@@ -238,9 +200,7 @@ impl Lab {
         }
         // Killing would do, but only Docker removes its containers' cgroups.
         if let Ok(containers) = self.docker(&["ps", "--all", "--quiet"]).read() {
-            self.docker(&["rm", "--force"])
-                .args(containers.lines())
-                .succeeds();
+            self.docker(&["rm", "--force"]).args(containers.lines()).succeeds();
         }
         sweep::processes(&self.net())?;
         sweep::mounts(&self.folder)?;
@@ -258,15 +218,9 @@ impl Lab {
         vec![
             ("DOCKER_HOST".into(), self.docker_host()),
             ("TESTBED_LAB".into(), text(&self.folder)),
-            (
-                "TESTBED_LAB_XFS".into(),
-                text(&self.folder.join("xfs/tests")),
-            ),
+            ("TESTBED_LAB_XFS".into(), text(&self.folder.join("xfs/tests"))),
             ("TESTBED_LAB_TOOLS".into(), text(&tools::cache(""))),
-            (
-                "TESTBED_XTASK".into(),
-                text(&std::env::current_exe().unwrap_or_default()),
-            ),
+            ("TESTBED_XTASK".into(), text(&std::env::current_exe().unwrap_or_default())),
             ("PATH".into(), tools::path()),
             // Cargo starts each test program through this.
             (runner, format!("nsenter --net={}", self.net())),

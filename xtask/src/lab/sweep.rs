@@ -39,19 +39,12 @@ fn members(net: &str) -> BTreeSet<i32> {
     let parents: Vec<(i32, i32)> = others.filter_map(|pid| Some((pid, parent(pid)?))).collect();
 
     let mut members = BTreeSet::new();
-    let mut found: Vec<i32> = parents
-        .iter()
-        .map(|&(pid, _)| pid)
-        .filter(|&pid| belongs(pid))
-        .collect();
+    let mut found: Vec<i32> =
+        parents.iter().map(|&(pid, _)| pid).filter(|&pid| belongs(pid)).collect();
     while let Some(member) = found.pop() {
         if members.insert(member) {
-            found.extend(
-                parents
-                    .iter()
-                    .filter(|(_, parent)| *parent == member)
-                    .map(|(pid, _)| pid),
-            );
+            found
+                .extend(parents.iter().filter(|(_, parent)| *parent == member).map(|(pid, _)| pid));
         }
     }
     members
@@ -59,12 +52,7 @@ fn members(net: &str) -> BTreeSet<i32> {
 
 fn parent(pid: i32) -> Option<i32> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("PPid:"))?
-        .trim()
-        .parse()
-        .ok()
+    status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
 }
 
 /// Unmounts everything under `folder`, so that deleting it cannot reach through a bind mount.
@@ -73,13 +61,8 @@ pub fn mounts(folder: &Path) -> Result<()> {
         let Ok(table) = fs::read_to_string("/proc/self/mounts") else {
             return false;
         };
-        let targets = table
-            .lines()
-            .rev()
-            .filter_map(|line| line.split(' ').nth(1));
-        let inside: Vec<&str> = targets
-            .filter(|t| Path::new(t).starts_with(folder))
-            .collect();
+        let targets = table.lines().rev().filter_map(|line| line.split(' ').nth(1));
+        let inside: Vec<&str> = targets.filter(|t| Path::new(t).starts_with(folder)).collect();
         // A lazy unmount takes the mounts below with it, so some of these fail.
         command("umount", &["--lazy"]).args(&inside).succeeds();
         inside.is_empty()

@@ -58,17 +58,11 @@ pub fn install() -> Result<()> {
     );
     debian_packages()?;
 
-    let mut pnpm = command(
-        cache("node/bin/npm"),
-        &["install", "--global", "pnpm@12.31.0"],
-    );
+    let mut pnpm = command(cache("node/bin/npm"), &["install", "--global", "pnpm@12.31.0"]);
     pnpm.arg("--prefix").arg(cache("node"));
     pnpm.env("PATH", format!("{CACHE}/node/bin:/usr/bin:/bin"));
     cached("node", [conda("node", &["nodejs=24"]), pnpm])?;
-    cached(
-        "linters",
-        [conda("linters", &["actionlint=1.7", "shellcheck=0.11"])],
-    )?;
+    cached("linters", [conda("linters", &["actionlint=1.7", "shellcheck=0.11"])])?;
 
     let mut simulator = command("npm", &["install", "@cloud-copilot/iam-simulate@0.1.173"]);
     simulator.arg("--prefix").arg(cache("iam"));
@@ -88,9 +82,7 @@ pub fn install() -> Result<()> {
     cached("clients", [clients])?;
 
     let mut lambda = command(cache("python/bin/pip"), &["install", "-q", "--no-compile"]);
-    lambda
-        .args(["cargo-lambda==1.9.2", "ziglang==0.17.1", "--target"])
-        .arg(cache("lambda"));
+    lambda.args(["cargo-lambda==1.9.2", "ziglang==0.17.1", "--target"]).arg(cache("lambda"));
     cached(
         "python",
         venv(
@@ -109,10 +101,7 @@ pub fn install() -> Result<()> {
 
     fs::create_dir_all(cache("bin"))?;
     for program in PROGRAMS.iter().map(|program| cache(program)) {
-        command("ln", &["--symbolic", "--force"])
-            .arg(program)
-            .arg(cache("bin"))
-            .run()?;
+        command("ln", &["--symbolic", "--force"]).arg(program).arg(cache("bin")).run()?;
     }
     Ok(())
 }
@@ -123,20 +112,12 @@ pub fn cached<const N: usize>(entry: &str, mut recipe: [Command; N]) -> Result<(
     let lock = File::create(cache("lock"))?;
     lock.lock()?;
     let stamp = cache(&format!("{entry}.recipe"));
-    let text = format!(
-        "{:?}",
-        recipe
-            .each_ref()
-            .map(|step| step.get_args().collect::<Vec<_>>())
-    );
+    let text = format!("{:?}", recipe.each_ref().map(|step| step.get_args().collect::<Vec<_>>()));
     if fs::read_to_string(&stamp).is_ok_and(|stamped| stamped == text) {
         return Ok(());
     }
     eprintln!("lab: installing {entry}");
-    command("rm", &["-rf"])
-        .arg(&stamp)
-        .arg(cache(entry))
-        .run()?;
+    command("rm", &["-rf"]).arg(&stamp).arg(cache(entry)).run()?;
     let made = recipe.iter_mut().try_for_each(Run::run);
     made.with_context(|| format!("cannot install {entry}"))?;
     Ok(fs::write(stamp, text)?)
@@ -171,10 +152,7 @@ fn conda(entry: &str, packages: &[&str]) -> Command {
 fn venv(entry: &str, packages: &[&str]) -> [Command; 2] {
     let mut create = command("python3", &["-m", "venv"]);
     create.arg(cache(entry));
-    let mut install = command(
-        cache(entry).join("bin/pip"),
-        &["install", "-q", "--no-compile"],
-    );
+    let mut install = command(cache(entry).join("bin/pip"), &["install", "-q", "--no-compile"]);
     install.args(packages);
     [create, install]
 }

@@ -47,24 +47,13 @@ impl NodeProject {
     ) -> Result<Prepared> {
         let sandbox = builder.request.sandbox;
         let (home, store) = (sandbox.inside(HOME), sandbox.inside(store::MOUNT));
-        let mut path = OsString::from(format!(
-            "{0}/.testbed/bin:{0}/.testbed/node:",
-            home.display()
-        ));
-        path.push(
-            sandbox
-                .image_var("PATH")
-                .unwrap_or("/usr/local/bin:/usr/bin:/bin"),
-        );
+        let mut path =
+            OsString::from(format!("{0}/.testbed/bin:{0}/.testbed/node:", home.display()));
+        path.push(sandbox.image_var("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin"));
         let mut env = vec![variable("PATH", path)];
         env.extend(self.pnpm_settings(&store.join("store")));
 
-        let node = self
-            .node
-            .as_ref()
-            .map(|pin| pin.for_mise())
-            .transpose()?
-            .flatten();
+        let node = self.node.as_ref().map(|pin| pin.for_mise()).transpose()?.flatten();
         let versions = [self.version.clone(), node].map(Option::unwrap_or_default);
         let tools = Recipe {
             title: format!("installing Node and {}", self.manager.program()),
@@ -90,15 +79,10 @@ impl NodeProject {
         let dependencies = builder.layer(&install).await?;
 
         if browsers.is_some() {
-            env.push(variable(
-                "PLAYWRIGHT_BROWSERS_PATH",
-                home.join(".cache/ms-playwright"),
-            ));
+            env.push(variable("PLAYWRIGHT_BROWSERS_PATH", home.join(".cache/ms-playwright")));
         }
         let below = browsers.into_iter().chain([tools]).collect();
-        let mut prepared = builder
-            .attach(dependencies, below, install.uses_store)
-            .await?;
+        let mut prepared = builder.attach(dependencies, below, install.uses_store).await?;
         prepared.env = env;
         Ok(prepared)
     }
@@ -111,14 +95,8 @@ impl NodeProject {
         builder: &Builder<'_, impl Requester>,
     ) -> Option<Pin> {
         let request = &builder.request;
-        let named = request
-            .env
-            .setup
-            .get(SKIP_BROWSERS)
-            .map(|value| value.to_string_lossy());
-        let skip = named
-            .as_deref()
-            .or(request.sandbox.image_var(SKIP_BROWSERS));
+        let named = request.env.setup.get(SKIP_BROWSERS).map(|value| value.to_string_lossy());
+        let skip = named.as_deref().or(request.sandbox.image_var(SKIP_BROWSERS));
         let wanted = &request.spec.setup.browsers;
         if self.playwright.is_empty()
             || wanted.as_ref().is_some_and(Vec::is_empty)
@@ -126,9 +104,8 @@ impl NodeProject {
         {
             return None;
         }
-        let arguments = [self.playwright.join(" ")]
-            .into_iter()
-            .chain(wanted.iter().flatten().cloned());
+        let arguments =
+            [self.playwright.join(" ")].into_iter().chain(wanted.iter().flatten().cloned());
         let recipe = Recipe {
             title: "installing Playwright's browsers".into(),
             hint: "choose them, or none, with `[setup] browsers`".into(),
@@ -159,10 +136,8 @@ impl NodeProject {
         let store = host::pnpm_store(caller);
         let mut env = self.pnpm_settings(&store);
         // pnpm 10 reads only npm's variables. npm warns of each that it does not know.
-        let major = self
-            .version
-            .as_ref()
-            .and_then(|version| version.split('.').next()?.parse().ok());
+        let major =
+            self.version.as_ref().and_then(|version| version.split('.').next()?.parse().ok());
         if self.manager == Manager::Pnpm && major.unwrap_or(0) < 11 {
             env.push(variable("npm_config_store_dir", &store));
         }
@@ -215,10 +190,7 @@ impl NodeProject {
         let wanted = |_: &_| setup.lifecycle_scripts;
         let step = |name: String, script, arguments: Vec<OsString>, folder: &PathBuf| {
             let step = script_step(name, script, arguments, setup.timeout, Role::Prepare);
-            Step {
-                cwd: folder.into(),
-                ..step
-            }
+            Step { cwd: folder.into(), ..step }
         };
         let scripts = self.scripts.iter().filter(wanted).map(|script| {
             let manifest = script.folder.join(super::manifest::FILE);
@@ -229,9 +201,7 @@ impl NodeProject {
                 &script.version,
                 &script.command,
             ];
-            let arguments = [root.clone().into()]
-                .into_iter()
-                .chain(texts.map(OsString::from));
+            let arguments = [root.clone().into()].into_iter().chain(texts.map(OsString::from));
             let name = format!("the {} script of {}", script.event, manifest.display());
             step(name, LIFECYCLE, arguments.collect(), &script.folder)
         });

@@ -64,21 +64,13 @@ pub fn of(manifest: &Manifest, manager: Manager, has_binding: bool) -> Vec<Scrip
 
 /// The packages, each after those that it depends on, and otherwise the root last.
 pub fn in_order(members: &[Manifest]) -> Vec<&Manifest> {
-    let named = members
-        .iter()
-        .filter_map(|member| Some((member.text("/name")?, member)));
+    let named = members.iter().filter_map(|member| Some((member.text("/name")?, member)));
     let named: BTreeMap<&str, &Manifest> = named.collect();
-    let (roots, others): (Vec<_>, Vec<_>) = members
-        .iter()
-        .partition(|it| it.folder.as_os_str().is_empty());
+    let (roots, others): (Vec<_>, Vec<_>) =
+        members.iter().partition(|it| it.folder.as_os_str().is_empty());
 
     // A depth-first walk with its own stack: a package is pushed again as `ready` below its dependencies.
-    let mut stack: Vec<_> = others
-        .into_iter()
-        .chain(roots)
-        .rev()
-        .map(|it| (it, false))
-        .collect();
+    let mut stack: Vec<_> = others.into_iter().chain(roots).rev().map(|it| (it, false)).collect();
     let mut seen = BTreeSet::new();
     let mut ordered = Vec::new();
     while let Some((member, ready)) = stack.pop() {
@@ -86,11 +78,7 @@ pub fn in_order(members: &[Manifest]) -> Vec<&Manifest> {
             ordered.push(member);
         } else if seen.insert(&member.folder) {
             stack.push((member, true));
-            stack.extend(
-                member
-                    .dependencies()
-                    .filter_map(|name| Some((*named.get(name)?, false))),
-            );
+            stack.extend(member.dependencies().filter_map(|name| Some((*named.get(name)?, false))));
         }
     }
     ordered
@@ -100,31 +88,23 @@ pub fn in_order(members: &[Manifest]) -> Vec<&Manifest> {
 fn is_chore(script: &str) -> bool {
     let script = [">/dev/null", "> /dev/null", "2>&1"]
         .iter()
-        .fold(script.replace("2>/dev/null", ""), |script, quiet| {
-            script.replace(quiet, "")
-        });
+        .fold(script.replace("2>/dev/null", ""), |script, quiet| script.replace(quiet, ""));
     let script = script.replace("&&", ";").replace("||", ";");
     if script.contains(['$', '`', '|', '&', '<', '>', '(']) {
         return false;
     }
     script.split([';', '\n']).all(|command| {
-        let words: Vec<&str> = command
-            .split_whitespace()
-            .skip_while(|word| RUNNERS.contains(word))
-            .collect();
+        let words: Vec<&str> =
+            command.split_whitespace().skip_while(|word| RUNNERS.contains(word)).collect();
         let Some((program, arguments)) = words.split_first() else {
             return command.trim().is_empty();
         };
-        let program = program
-            .rsplit("node_modules/.bin/")
-            .next()
-            .and_then(|it| it.split('@').next());
+        let program =
+            program.rsplit("node_modules/.bin/").next().and_then(|it| it.split('@').next());
         matches!(
             (program.unwrap_or_default(), arguments),
-            (
-                "husky" | "simple-git-hooks" | "only-allow" | "is-ci" | "true" | ":",
-                _
-            ) | ("lefthook" | "pre-commit" | "prek", ["install", ..])
+            ("husky" | "simple-git-hooks" | "only-allow" | "is-ci" | "true" | ":", _)
+                | ("lefthook" | "pre-commit" | "prek", ["install", ..])
                 | (
                     "git",
                     ["config", "core.hooksPath", _] | ["config", "--local", "core.hooksPath", _]
@@ -188,10 +168,7 @@ mod tests {
                 "preinstall": "npx only-allow pnpm", "pnpm:devPreinstall": "a"}}"#,
         );
         let commands = |manager| {
-            of(&root, manager, false)
-                .into_iter()
-                .map(|it| it.command)
-                .collect::<Vec<_>>()
+            of(&root, manager, false).into_iter().map(|it| it.command).collect::<Vec<_>>()
         };
         assert_eq!(commands(Manager::Pnpm), ["a", "b", "c"]);
         assert_eq!(commands(Manager::Npm), ["b", "npm only", "c"]);
@@ -214,20 +191,12 @@ mod tests {
     fn dependencies_come_first_and_a_cycle_ends() {
         let members = [
             manifest("", r#"{"name": "root"}"#),
-            manifest(
-                "app",
-                r#"{"name": "app", "dependencies": {"ui": "*", "left-pad": "1"}}"#,
-            ),
-            manifest(
-                "core",
-                r#"{"name": "core", "devDependencies": {"ui": "*"}}"#,
-            ),
+            manifest("app", r#"{"name": "app", "dependencies": {"ui": "*", "left-pad": "1"}}"#),
+            manifest("core", r#"{"name": "core", "devDependencies": {"ui": "*"}}"#),
             manifest("ui", r#"{"name": "ui", "dependencies": {"core": "*"}}"#),
         ];
-        let folders: Vec<_> = in_order(&members)
-            .iter()
-            .map(|it| it.folder.to_str().unwrap())
-            .collect();
+        let folders: Vec<_> =
+            in_order(&members).iter().map(|it| it.folder.to_str().unwrap()).collect();
         assert_eq!(folders, ["core", "ui", "app", ""]);
     }
 }

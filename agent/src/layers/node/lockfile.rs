@@ -22,10 +22,7 @@ pub struct Locked {
 
 impl Locked {
     pub fn versions(&self, package: &str) -> impl Iterator<Item = &str> {
-        let found = self
-            .packages
-            .iter()
-            .filter(move |(name, _)| name == package);
+        let found = self.packages.iter().filter(move |(name, _)| name == package);
         found.map(|(_, version)| version.as_str())
     }
 
@@ -52,14 +49,12 @@ impl Locked {
                 let dependencies = values(groups).flat_map(values);
                 let links =
                     dependencies.filter_map(|it| it["version"].as_str()?.strip_prefix("link:"));
-                self.linked
-                    .extend(links.filter_map(|link| join(&member, link)));
+                self.linked.extend(links.filter_map(|link| join(&member, link)));
                 self.members.insert(member);
             }
             for (id, Package { resolution }) in &document.packages {
-                let archive = resolution["tarball"]
-                    .as_str()
-                    .and_then(|url| url.strip_prefix("file:"));
+                let archive =
+                    resolution["tarball"].as_str().and_then(|url| url.strip_prefix("file:"));
                 if let Some(local) = archive.or(resolution["directory"].as_str()) {
                     self.copied.extend(join(folder, local));
                 } else {
@@ -106,10 +101,7 @@ impl Locked {
 }
 
 fn values(table: &Value) -> impl Iterator<Item = &Value> {
-    table
-        .as_object()
-        .into_iter()
-        .flat_map(|table| table.values())
+    table.as_object().into_iter().flat_map(|table| table.values())
 }
 
 #[cfg(test)]

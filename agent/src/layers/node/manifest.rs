@@ -63,10 +63,7 @@ impl Manifest {
 /// The texts of a setting that may be one text, a list of them or a table of them.
 pub fn texts(setting: &Value) -> impl Iterator<Item = &str> {
     let items = setting.as_array().into_iter().flatten();
-    let values = setting
-        .as_object()
-        .into_iter()
-        .flat_map(|table| table.values());
+    let values = setting.as_object().into_iter().flat_map(|table| table.values());
     (std::iter::once(setting).chain(items).chain(values)).filter_map(Value::as_str)
 }
 

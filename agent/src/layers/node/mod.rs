@@ -78,12 +78,7 @@ impl NodeProject {
             return Ok(None);
         };
 
-        let mut survey = Survey {
-            reader,
-            inputs,
-            manager,
-            locked: Locked::default(),
-        };
+        let mut survey = Survey { reader, inputs, manager, locked: Locked::default() };
         survey.add_lockfile(Path::new(lockfile))?;
         let members = survey.add_members(&manifest)?;
         survey.add_local_dependencies(setup.lifecycle_scripts)?;
@@ -93,10 +88,7 @@ impl NodeProject {
         for (file, _) in pins::FILES {
             survey.add_file(file.as_ref())?;
         }
-        let playwright = survey
-            .locked
-            .versions("playwright-core")
-            .filter(|it| pins::is_exact(it));
+        let playwright = survey.locked.versions("playwright-core").filter(|it| pins::is_exact(it));
         Ok(Some(Self {
             manager,
             lockfile,

@@ -31,18 +31,12 @@ impl NodePin {
             "system" => return Ok(None),
             "lts/*" => "lts".to_owned(),
             "node" | "stable" => "latest".to_owned(),
-            other => other
-                .trim_start_matches('v')
-                .trim_end_matches(".x")
-                .replace("lts/", "lts-"),
+            other => other.trim_start_matches('v').trim_end_matches(".x").replace("lts/", "lts-"),
         };
         // mise would also take a path, or a commit to build.
         if !is_word(&version) {
             let message = format!("{file} pins Node to {text:?}, which is not a version");
-            return Err(Problem::new(
-                message,
-                "write a version such as 24, 24.14.0 or lts/*",
-            ));
+            return Err(Problem::new(message, "write a version such as 24, 24.14.0 or lts/*"));
         }
         Ok(Some(version))
     }
@@ -54,15 +48,11 @@ pub fn package_manager(root: &Manifest) -> Option<(&str, Option<&str>)> {
         Some(pin) => pin.split_once('@').unwrap_or((pin, "")),
         None => (
             root.text("/devEngines/packageManager/name")?,
-            root.text("/devEngines/packageManager/version")
-                .unwrap_or_default(),
+            root.text("/devEngines/packageManager/version").unwrap_or_default(),
         ),
     };
     // A range or a URL is left to the package manager, which reads the pin too.
-    let version = version
-        .split('+')
-        .next()
-        .filter(|version| is_exact(version));
+    let version = version.split('+').next().filter(|version| is_exact(version));
     Some((name, version))
 }
 
@@ -75,26 +65,18 @@ pub fn node(reader: &mut Reader, root: &Manifest) -> Result<Option<NodePin>> {
             return Ok(Some(pin(file, text)));
         }
     }
-    Ok(root
-        .text("/volta/node")
-        .map(|text| pin(manifest::FILE, text.into())))
+    Ok(root.text("/volta/node").map(|text| pin(manifest::FILE, text.into())))
 }
 
 /// Whether `version` is one release, such as `1.2.3` or `1.2.3-beta.1`.
 pub fn is_exact(version: &str) -> bool {
     let release = version.split('-').next().unwrap_or_default();
-    is_word(version)
-        && release
-            .split('.')
-            .map(|part| part.parse::<u32>().is_ok())
-            .eq([true; 3])
+    is_word(version) && release.split('.').map(|part| part.parse::<u32>().is_ok()).eq([true; 3])
 }
 
 fn is_word(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && text
-            .chars()
-            .all(|it| it.is_ascii_alphanumeric() || matches!(it, '.' | '-'))
+        && text.chars().all(|it| it.is_ascii_alphanumeric() || matches!(it, '.' | '-'))
 }
 
 fn in_mise_toml(text: &str) -> Option<String> {
@@ -112,10 +94,7 @@ fn in_tool_versions(text: &str) -> Option<String> {
 }
 
 fn in_version_file(text: &str) -> Option<String> {
-    let mut lines = text
-        .lines()
-        .filter_map(|line| line.split('#').next())
-        .map(str::trim);
+    let mut lines = text.lines().filter_map(|line| line.split('#').next()).map(str::trim);
     lines.find(|line| !line.is_empty()).map(str::to_owned)
 }
 
@@ -139,13 +118,7 @@ mod tests {
 
     #[test]
     fn a_pin_is_a_version_and_never_a_path_or_a_flag() {
-        let for_mise = |text: &str| {
-            NodePin {
-                file: ".nvmrc",
-                text: text.into(),
-            }
-            .for_mise()
-        };
+        let for_mise = |text: &str| NodePin { file: ".nvmrc", text: text.into() }.for_mise();
         for (pin, version) in [
             ("v22.1.0", "22.1.0"),
             ("22.x", "22"),
@@ -164,14 +137,8 @@ mod tests {
     #[test]
     fn only_an_exact_package_manager_is_installed_ahead() {
         for (json, pin) in [
-            (
-                r#"{"packageManager": "pnpm@10.33.4+sha512.1c67"}"#,
-                Some(("pnpm", Some("10.33.4"))),
-            ),
-            (
-                r#"{"packageManager": "pnpm@https://example.invalid/p.tgz"}"#,
-                Some(("pnpm", None)),
-            ),
+            (r#"{"packageManager": "pnpm@10.33.4+sha512.1c67"}"#, Some(("pnpm", Some("10.33.4")))),
+            (r#"{"packageManager": "pnpm@https://example.invalid/p.tgz"}"#, Some(("pnpm", None))),
             (
                 r#"{"devEngines": {"packageManager": {"name": "pnpm", "version": "^12.0.0"}}}"#,
                 Some(("pnpm", None)),

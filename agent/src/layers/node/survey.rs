@@ -16,13 +16,8 @@ use crate::layers::inputs::{Inputs, Reader, glob_set, join};
 const NPMRC: &str = ".npmrc";
 const BINDING: &str = "binding.gyp";
 /// Beside a package's manifest, an install may read these.
-const SETTINGS: [&str; 5] = [
-    NPMRC,
-    ".pnpmfile.cjs",
-    ".pnpmfile.mjs",
-    "package.yaml",
-    "package.json5",
-];
+const SETTINGS: [&str; 5] =
+    [NPMRC, ".pnpmfile.cjs", ".pnpmfile.mjs", "package.yaml", "package.json5"];
 
 pub struct Survey<'a, 'tree> {
     pub reader: &'a mut Reader<'tree>,
@@ -68,12 +63,7 @@ impl Survey<'_, '_> {
             let (_, value) = settings.find(|(name, _)| name.trim() == key)?;
             Some(value.trim().trim_matches(['"', '\'']))
         };
-        let named = [
-            "patchedDependencies",
-            "pnpmfile",
-            "onlyBuiltDependenciesFile",
-            "cafile",
-        ];
+        let named = ["patchedDependencies", "pnpmfile", "onlyBuiltDependenciesFile", "cafile"];
         let named = named.iter().flat_map(|key| {
             (texts(&workspace[key]).chain(texts(&root.json["pnpm"][key]))).chain(npmrc(key))
         });
@@ -118,9 +108,8 @@ impl Survey<'_, '_> {
             let patterns = texts(patterns).filter(|pattern| pattern.starts_with('!') == excluded);
             let folders =
                 patterns.filter_map(|pattern| join(Path::new(""), pattern.trim_start_matches('!')));
-            let globs: Vec<_> = folders
-                .map(|folder| folder.join(manifest::FILE).display().to_string())
-                .collect();
+            let globs: Vec<_> =
+                folders.map(|folder| folder.join(manifest::FILE).display().to_string()).collect();
             glob_set(&globs)
                 .map_err(|error| unreadable(Path::new("the list of workspace packages"), error))
         };
@@ -128,9 +117,7 @@ impl Survey<'_, '_> {
         if included.is_empty() {
             return Ok(BTreeSet::new());
         }
-        let files = self
-            .reader
-            .named(&[&[manifest::FILE, BINDING][..], &SETTINGS].concat());
+        let files = self.reader.named(&[&[manifest::FILE, BINDING][..], &SETTINGS].concat());
         let paths = files.into_iter().map(|entry| entry.path.as_path());
         let paths = paths.filter(|path| included.is_match(path) && !excluded.is_match(path));
         let paths = paths.filter(|path| path.iter().all(|name| name != "node_modules"));
@@ -164,12 +151,7 @@ impl Survey<'_, '_> {
         let mut scripts = Vec::new();
         for member in lifecycle::in_order(members) {
             // Set-up sees all of a package that it copies, and has run its scripts.
-            if !self
-                .locked
-                .copied
-                .iter()
-                .any(|copied| member.folder.starts_with(copied))
-            {
+            if !self.locked.copied.iter().any(|copied| member.folder.starts_with(copied)) {
                 let has_binding = self.reader.get(&member.folder.join(BINDING)).is_some();
                 scripts.extend(lifecycle::of(member, self.manager, has_binding));
             }
@@ -191,15 +173,10 @@ impl Survey<'_, '_> {
                 continue;
             };
             let mut bins: Vec<PathBuf> = manifest.bins().collect();
-            if let Some(all) = manifest
-                .text("/directories/bin")
-                .and_then(|all| join(&folder, all))
+            if let Some(all) = manifest.text("/directories/bin").and_then(|all| join(&folder, all))
             {
                 bins.extend(
-                    self.reader
-                        .at(&all)
-                        .iter()
-                        .map(|entry| entry.path.as_path().to_owned()),
+                    self.reader.at(&all).iter().map(|entry| entry.path.as_path().to_owned()),
                 );
             }
             for bin in bins {
@@ -211,9 +188,8 @@ impl Survey<'_, '_> {
                     // A fresh install would link what the package's own script builds.
                     None => {
                         let is_built = scripts.iter().any(|script| script.folder == folder);
-                        let has_room = bin
-                            .ancestors()
-                            .all(|above| self.reader.get(above).is_none());
+                        let has_room =
+                            bin.ancestors().all(|above| self.reader.get(above).is_none());
                         (is_built && has_room && self.reader.at(&bin).is_empty())
                             .then(|| b"#!/usr/bin/env node".into())
                     }
@@ -236,10 +212,5 @@ impl Survey<'_, '_> {
 /// With a plain line end, since an install rewrites any other.
 fn interpreter_line(program: &[u8]) -> Vec<u8> {
     let line = program.split(|byte| b"\r\n".contains(byte)).next();
-    [
-        line.filter(|line| line.starts_with(b"#!"))
-            .unwrap_or_default(),
-        b"\n",
-    ]
-    .concat()
+    [line.filter(|line| line.starts_with(b"#!")).unwrap_or_default(), b"\n"].concat()
 }

@@ -18,11 +18,7 @@ pub const BOOT: &str = "/.testbed";
 /// The user and group of a job in a container: never root, and able to write what the agent makes for it.
 pub fn user() -> (u32, u32) {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
-    if uid.is_root() {
-        JOB_USER
-    } else {
-        (uid.as_raw(), gid.as_raw())
-    }
+    if uid.is_root() { JOB_USER } else { (uid.as_raw(), gid.as_raw()) }
 }
 
 /// Fills `folder`, and returns the arguments that start the init from it.
@@ -44,16 +40,10 @@ pub fn install(folder: &Path) -> io::Result<Vec<String>> {
         let name = library.file_name().unwrap_or_default();
         replace(&folder.join(name), 0o755, |new| fs::copy(&library, new))?;
         if address == loader_address {
-            argv = vec![
-                format!("{BOOT}/{}", name.display()),
-                "--library-path".into(),
-                BOOT.into(),
-            ];
+            argv = vec![format!("{BOOT}/{}", name.display()), "--library-path".into(), BOOT.into()];
         }
     }
-    replace(&folder.join("init"), 0o755, |new| {
-        fs::copy("/proc/self/exe", new)
-    })?;
+    replace(&folder.join("init"), 0o755, |new| fs::copy("/proc/self/exe", new))?;
     argv.extend([format!("{BOOT}/init"), process::INIT.into()]);
     Ok(argv)
 }

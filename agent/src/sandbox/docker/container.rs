@@ -48,11 +48,7 @@ impl Engine {
             image: self.image(image).await?,
             network: format!("testbed-{id}"),
             labels: labelled::labels(&self.settings.box_id, id),
-            cgroup_parent: self
-                .prepared()
-                .await?
-                .owns_cgroups
-                .then(|| labelled::cgroup(id)),
+            cgroup_parent: self.prepared().await?.owns_cgroups.then(|| labelled::cgroup(id)),
         })
     }
 
@@ -72,23 +68,13 @@ impl Engine {
             ..Default::default()
         };
 
-        let options = CreateContainerOptions {
-            name: Some(name.clone()),
-            ..Default::default()
-        };
-        let body = describe(
-            container,
-            &start,
-            &self.boot_folder(),
-            self.prepared().await?.init.clone(),
-        );
+        let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+        let body =
+            describe(container, &start, &self.boot_folder(), self.prepared().await?.init.clone());
         // Docker looks for a container's network only at the start.
         let (network, created) = tokio::join!(
             change("create network", docker.create_network(network)),
-            change(
-                "create container",
-                docker.create_container(Some(options), body)
-            ),
+            change("create container", docker.create_container(Some(options), body)),
         );
         network.context("cannot create its network")?;
         created.context("cannot create its container")?;
@@ -113,14 +99,10 @@ impl Engine {
     }
 
     pub async fn rename(&self, container: &Container, job: &JobId) -> Result<()> {
-        let options = RenameContainerOptions {
-            name: format!("{}-job-{job}", container.network),
-        };
+        let options = RenameContainerOptions { name: format!("{}-job-{job}", container.network) };
         Ok(change(
             "rename container",
-            self.client()
-                .await?
-                .rename_container(&container.network, options),
+            self.client().await?.rename_container(&container.network, options),
         )
         .await?)
     }
@@ -139,25 +121,17 @@ fn describe(
         read_only: Some(true),
         ..Default::default()
     };
-    let propagation = start
-        .slave
-        .then_some(MountBindOptionsPropagationEnum::RSLAVE);
+    let propagation = start.slave.then_some(MountBindOptionsPropagationEnum::RSLAVE);
     let view = Mount {
         read_only: None,
-        bind_options: Some(MountBindOptions {
-            propagation,
-            ..Default::default()
-        }),
+        bind_options: Some(MountBindOptions { propagation, ..Default::default() }),
         ..bind(start.view, VIEW)
     };
     // Without the agent's mounts the job owns its view. As mount points, these cannot be swapped for links.
-    let pinned = [WORKSPACE, HOME]
-        .into_iter()
-        .filter(|_| !start.slave)
-        .map(|name| Mount {
-            read_only: None,
-            ..bind(&start.view.join(name), &format!("{VIEW}/{name}"))
-        });
+    let pinned = [WORKSPACE, HOME].into_iter().filter(|_| !start.slave).map(|name| Mount {
+        read_only: None,
+        ..bind(&start.view.join(name), &format!("{VIEW}/{name}"))
+    });
     let (memory, (uid, gid)) = (Some(start.memory as i64), boot::user());
     let host_config = HostConfig {
         mounts: Some(
@@ -186,10 +160,7 @@ fn describe(
             soft: Some(0),
             hard: Some(0),
         }]),
-        log_config: Some(HostConfigLogConfig {
-            typ: Some("none".into()),
-            config: None,
-        }),
+        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         init: Some(false),
         ..Default::default()
     };
@@ -199,10 +170,7 @@ fn describe(
         working_dir: Some(VIEW.into()),
         user: Some(format!("{uid}:{gid}")),
         labels: Some(container.labels.clone()),
-        healthcheck: Some(HealthConfig {
-            test: Some(vec!["NONE".into()]),
-            ..Default::default()
-        }),
+        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
         host_config: Some(host_config),
         ..Default::default()
     }

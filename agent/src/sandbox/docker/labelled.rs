@@ -26,11 +26,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 type Labels = HashMap<String, String>;
 
 pub fn labels(box_id: &BoxId, id: &SandboxId) -> Labels {
-    [
-        (BOX_LABEL.into(), box_id.to_string()),
-        (SANDBOX_LABEL.into(), id.to_string()),
-    ]
-    .into()
+    [(BOX_LABEL.into(), box_id.to_string()), (SANDBOX_LABEL.into(), id.to_string())].into()
 }
 
 pub fn cgroup(id: &SandboxId) -> String {
@@ -53,10 +49,7 @@ impl Kind {
         let filters = Some(
             [(
                 "label".into(),
-                labels
-                    .iter()
-                    .map(|(name, value)| format!("{name}={value}"))
-                    .collect(),
+                labels.iter().map(|(name, value)| format!("{name}={value}")).collect(),
             )]
             .into(),
         );
@@ -75,24 +68,13 @@ impl Kind {
                     .collect()
             }
             Self::Network => {
-                let found = docker
-                    .list_networks(Some(ListNetworksOptions { filters }))
-                    .await?;
-                found
-                    .into_iter()
-                    .filter_map(|network| network.id.zip(network.labels))
-                    .collect()
+                let found = docker.list_networks(Some(ListNetworksOptions { filters })).await?;
+                found.into_iter().filter_map(|network| network.id.zip(network.labels)).collect()
             }
             Self::Volume => {
-                let found = docker
-                    .list_volumes(Some(ListVolumesOptions { filters }))
-                    .await?
-                    .volumes;
-                found
-                    .into_iter()
-                    .flatten()
-                    .map(|volume| (volume.name, volume.labels))
-                    .collect()
+                let found =
+                    docker.list_volumes(Some(ListVolumesOptions { filters })).await?.volumes;
+                found.into_iter().flatten().map(|volume| (volume.name, volume.labels)).collect()
             }
         })
     }
@@ -100,41 +82,20 @@ impl Kind {
     async fn remove(self, docker: &Docker, id: &str) -> Result<(), Error> {
         let removed = match self {
             Self::Container => {
-                let options = RemoveContainerOptions {
-                    force: true,
-                    v: true,
-                    link: false,
-                };
-                change(
-                    "remove container",
-                    docker.remove_container(id, Some(options)),
-                )
-                .await
+                let options = RemoveContainerOptions { force: true, v: true, link: false };
+                change("remove container", docker.remove_container(id, Some(options))).await
             }
             Self::Network => change("remove network", docker.remove_network(id)).await,
             Self::Volume => {
-                change(
-                    "remove volume",
-                    docker.remove_volume(id, None::<RemoveVolumeOptions>),
-                )
-                .await
+                change("remove volume", docker.remove_volume(id, None::<RemoveVolumeOptions>)).await
             }
         };
-        removed.or_else(|error| {
-            if has_status(&error, 404) {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+        removed.or_else(|error| if has_status(&error, 404) { Ok(()) } else { Err(error) })
     }
 
     async fn remove_all(self, docker: &Docker, labels: &Labels) -> Result<(), Error> {
         let found = self.find(docker, labels).await?;
-        join_all(found.iter().map(|(id, _)| self.remove(docker, id)))
-            .await
-            .into_iter()
-            .collect()
+        join_all(found.iter().map(|(id, _)| self.remove(docker, id))).await.into_iter().collect()
     }
 }
 
@@ -144,14 +105,10 @@ impl Engine {
         if let Some(docker) = self.client_if_relevant().await? {
             let of_this_box = self.box_labels();
             for kind in KINDS {
-                let found = kind
-                    .find(docker, &of_this_box)
-                    .await
-                    .context("Docker does not answer")?;
+                let found =
+                    kind.find(docker, &of_this_box).await.context("Docker does not answer")?;
                 ids.extend(
-                    found
-                        .iter()
-                        .filter_map(|(_, labels)| labels.get(SANDBOX_LABEL)?.parse().ok()),
+                    found.iter().filter_map(|(_, labels)| labels.get(SANDBOX_LABEL)?.parse().ok()),
                 );
             }
         }
@@ -159,11 +116,8 @@ impl Engine {
     }
 
     pub async fn remove(&self, id: &SandboxId) -> Result<()> {
-        self.remove_labelled(labels(&self.settings.box_id, id))
-            .await?;
-        Cgroup::at(&cgroup(id))
-            .remove()
-            .context("cannot remove its cgroup")
+        self.remove_labelled(labels(&self.settings.box_id, id)).await?;
+        Cgroup::at(&cgroup(id)).remove().context("cannot remove its cgroup")
     }
 
     /// Removes what the box has besides sandboxes too, such as a health probe's container.

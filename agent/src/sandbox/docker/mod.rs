@@ -66,11 +66,7 @@ struct Prepared {
 
 impl Engine {
     pub fn new(settings: Settings) -> Self {
-        Self {
-            settings,
-            client: OnceCell::new(),
-            prepared: OnceCell::new(),
-        }
+        Self { settings, client: OnceCell::new(), prepared: OnceCell::new() }
     }
 
     /// The engine must be on this machine, since it mounts the sandboxes' folders.
@@ -141,10 +137,8 @@ impl Engine {
         let inspect = || docker.inspect_image(image, None::<InspectImageOptions>);
         let found = match inspect().await {
             Err(error) if has_status(&error, 404) => {
-                let options = CreateImageOptions {
-                    from_image: Some(with_tag(image)),
-                    ..Default::default()
-                };
+                let options =
+                    CreateImageOptions { from_image: Some(with_tag(image)), ..Default::default() };
                 let pull = docker
                     .create_image(Some(options), None, None)
                     .try_for_each(|_| async { Ok(()) });
@@ -159,10 +153,7 @@ impl Engine {
         let found = found.map_err(|error| unusable(error.to_string()))?;
         Ok(Image {
             digest: found.id.context("Docker gave an image no id")?,
-            env: found
-                .config
-                .and_then(|config| config.env)
-                .unwrap_or_default(),
+            env: found.config.and_then(|config| config.env).unwrap_or_default(),
         })
     }
 }
@@ -170,11 +161,7 @@ impl Engine {
 /// Asked for a bare name, Docker pulls every tag.
 fn with_tag(image: &str) -> String {
     let name = image.rsplit('/').next().unwrap_or(image);
-    if name.contains(':') {
-        image.into()
-    } else {
-        format!("{image}:latest")
-    }
+    if name.contains(':') { image.into() } else { format!("{image}:latest") }
 }
 
 fn has_status(error: &Error, status: u16) -> bool {

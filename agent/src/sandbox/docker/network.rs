@@ -36,9 +36,7 @@ pub async fn raise_firewall(settings: &Settings) -> Result<()> {
             run(Command::new("iptables").args(rule.split(' '))).await
         };
         if iptables("--check").await.is_err() {
-            iptables("--insert")
-                .await
-                .context("cannot raise the jobs' firewall")?;
+            iptables("--insert").await.context("cannot raise the jobs' firewall")?;
         }
     }
     Ok(())

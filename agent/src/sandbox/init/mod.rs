@@ -121,9 +121,7 @@ fn reap(step: Option<Pid>) -> Option<u8> {
     let mut found = None;
     while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
         if Some(pid) == step {
-            found = status
-                .exit_status()
-                .or(status.terminating_signal().map(|signal| 128 + signal));
+            found = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
         }
     }
     found.map(|status| status as u8)

@@ -24,10 +24,7 @@ pub fn isolate(fixed_path: &Path) -> Result<()> {
     continue_in_child()?;
 
     // Mounts that the agent makes later come in, and none goes out.
-    mount::mount_change(
-        "/",
-        MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
-    )?;
+    mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     mount::mount("proc", "/proc", "proc", flags, None).context("cannot mount /proc")?;
     mount::mount_bind_recursive(".", fixed_path)
@@ -42,14 +39,8 @@ fn continue_in_child() -> Result<()> {
         return Err(io::Error::last_os_error().into());
     }
     let Some(child) = Pid::from_raw(forked) else {
-        return Ok(process::set_parent_process_death_signal(Some(
-            Signal::KILL,
-        ))?);
+        return Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?);
     };
     let ended = process::waitpid(Some(child), WaitOptions::empty())?;
-    std::process::exit(
-        ended
-            .and_then(|(_, status)| status.exit_status())
-            .unwrap_or(1),
-    )
+    std::process::exit(ended.and_then(|(_, status)| status.exit_status()).unwrap_or(1))
 }

@@ -26,15 +26,11 @@ pub fn spawn(program: &Program, streams: &mut JobEnds) -> Result<Pid, Report> {
     start(name, program, streams).map_err(|error| match error.kind() {
         // A search of PATH also ends in "denied" when it merely passed a folder that it may not read.
         ErrorKind::NotFound | ErrorKind::PermissionDenied if !exists(name, program) => {
-            Report::Unrunnable {
-                status: 127,
-                message: format!("{shown}: command not found"),
-            }
+            Report::Unrunnable { status: 127, message: format!("{shown}: command not found") }
         }
-        ErrorKind::NotFound => cannot(
-            format!("run {shown}"),
-            io::Error::other("its interpreter is missing"),
-        ),
+        ErrorKind::NotFound => {
+            cannot(format!("run {shown}"), io::Error::other("its interpreter is missing"))
+        }
         _ => cannot(format!("run {shown}"), error),
     })
 }
@@ -42,12 +38,8 @@ pub fn spawn(program: &Program, streams: &mut JobEnds) -> Result<Pid, Report> {
 fn start(name: &Path, program: &Program, streams: &mut JobEnds) -> io::Result<Pid> {
     let [stdin, stdout, stderr] = streams.wire(program.wiring)?;
     let mut command = Command::new(name);
-    command
-        .args(program.argv.iter().skip(1))
-        .current_dir(&program.cwd);
-    command
-        .envs(program.env.iter().cloned())
-        .env("PWD", &program.cwd);
+    command.args(program.argv.iter().skip(1)).current_dir(&program.cwd);
+    command.envs(program.env.iter().cloned()).env("PWD", &program.cwd);
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let terminal = program.wiring == Wiring::Terminal;
     // SAFETY: `prepare_child` makes only system calls, and does not allocate.
@@ -79,11 +71,8 @@ fn exists(name: &Path, program: &Program) -> bool {
     if name.as_os_str().as_bytes().contains(&b'/') {
         return cwd.join(name).exists();
     }
-    let given = program
-        .env
-        .iter()
-        .rfind(|(variable, _)| variable == "PATH")
-        .map(|(_, path)| path.clone());
+    let given =
+        program.env.iter().rfind(|(variable, _)| variable == "PATH").map(|(_, path)| path.clone());
     let path = given.or_else(|| env::var_os("PATH")).unwrap_or_default();
     env::split_paths(&path).any(|folder| cwd.join(folder).join(name).is_file())
 }

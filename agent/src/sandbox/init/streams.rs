@@ -56,18 +56,8 @@ impl JobEnds {
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&far));
-        sendmsg(
-            supervisor,
-            &[IoSlice::new(&[0])],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )?;
-        Ok(Self {
-            stdin: Some(stdin),
-            stdout,
-            stderr,
-            terminal,
-        })
+        sendmsg(supervisor, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+        Ok(Self { stdin: Some(stdin), stdout, stderr, terminal })
     }
 
     /// A step's stdin, stdout and stderr.
@@ -113,11 +103,6 @@ impl SupervisorEnds {
             return Err(io::ErrorKind::UnexpectedEof.into());
         };
         let mut next = || ends.next().ok_or(io::ErrorKind::UnexpectedEof);
-        Ok(Self {
-            stdin: next()?,
-            stdout: next()?,
-            stderr: next()?,
-            terminal: next().ok(),
-        })
+        Ok(Self { stdin: next()?, stdout: next()?, stderr: next()?, terminal: next().ok() })
     }
 }

@@ -55,7 +55,5 @@ fn decode_header([stream, length @ ..]: [u8; HEADER_BYTES]) -> Option<(Stream, u
         _ => return None,
     };
     let length = u32::from_be_bytes(length) as usize;
-    (1..=limits::CHUNK_BYTES)
-        .contains(&length)
-        .then_some((stream, length as u64))
+    (1..=limits::CHUNK_BYTES).contains(&length).then_some((stream, length as u64))
 }

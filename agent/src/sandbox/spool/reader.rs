@@ -25,12 +25,7 @@ impl Reader {
         status: watch::Receiver<Status>,
         cursor: u64,
     ) -> Self {
-        Self {
-            spool,
-            status,
-            cursor,
-            segment: None,
-        }
+        Self { spool, status, cursor, segment: None }
     }
 
     /// Where the next piece starts.
@@ -53,12 +48,8 @@ impl Reader {
 
     fn read(&mut self, written: u64) -> io::Result<Output> {
         let limit = (written - self.cursor).min(limits::CHUNK_BYTES as u64);
-        if let Some(piece) = self
-            .segment
-            .as_mut()
-            .map(|segment| segment.read(limit))
-            .transpose()?
-            .flatten()
+        if let Some(piece) =
+            self.segment.as_mut().map(|segment| segment.read(limit)).transpose()?.flatten()
         {
             return Ok(piece);
         }
@@ -148,12 +139,7 @@ impl Segment {
 fn segment_starts(spool: &Path) -> io::Result<Vec<u64>> {
     let mut starts = Vec::new();
     for entry in fs::read_dir(spool)? {
-        starts.extend(
-            entry?
-                .file_name()
-                .to_str()
-                .and_then(|name| name.parse::<u64>().ok()),
-        );
+        starts.extend(entry?.file_name().to_str().and_then(|name| name.parse::<u64>().ok()));
     }
     starts.sort_unstable();
     Ok(starts)

@@ -9,12 +9,7 @@ use tokio::sync::watch;
 use super::*;
 use crate::sandbox::folder::{Phase, Status};
 
-const SMALL: Bounds = Bounds {
-    head: 40,
-    tail: 60,
-    window: 100,
-    segment: 25,
-};
+const SMALL: Bounds = Bounds { head: 40, tail: 60, window: 100, segment: 25 };
 const LONGEST_WRITE: usize = 30;
 
 /// Each byte of output with its stream; `None` where it was cut.
@@ -29,10 +24,7 @@ enum Event {
 
 fn write() -> impl Strategy<Value = (Stream, Vec<u8>)> {
     let stream = prop_oneof![Just(Stream::Stdout), Just(Stream::Stderr)];
-    (
-        stream,
-        prop::collection::vec(any::<u8>(), 0..=LONGEST_WRITE),
-    )
+    (stream, prop::collection::vec(any::<u8>(), 0..=LONGEST_WRITE))
 }
 
 fn events() -> impl Strategy<Value = Vec<Event>> {
@@ -45,10 +37,7 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
 
 fn ended_at(written: u64) -> Status {
     Status {
-        phase: Phase::Ended {
-            started: true,
-            ended: Outcome::Cancelled.into(),
-        },
+        phase: Phase::Ended { started: true, ended: Outcome::Cancelled.into() },
         written,
         stdin: 0,
     }
@@ -67,10 +56,8 @@ fn read_one(reader: &mut Reader, seen: &mut Seen) -> anyhow::Result<bool> {
 }
 
 fn read_all(spool: &Path, from: u64, written: u64) -> anyhow::Result<Seen> {
-    let (mut reader, mut seen) = (
-        Reader::new(spool.into(), watch::channel(ended_at(written)).1, from),
-        Seen::new(),
-    );
+    let (mut reader, mut seen) =
+        (Reader::new(spool.into(), watch::channel(ended_at(written)).1, from), Seen::new());
     while read_one(&mut reader, &mut seen)? {}
     Ok(seen)
 }
@@ -82,10 +69,7 @@ fn append(writer: &mut Writer, all: &mut Seen, stream: Stream, bytes: &[u8]) {
 
 fn is_cut_of(seen: &[Option<(Stream, u8)>], all: &[Option<(Stream, u8)>]) -> bool {
     seen.len() == all.len()
-        && seen
-            .iter()
-            .zip(all)
-            .all(|(seen, written)| seen.is_none() || seen == written)
+        && seen.iter().zip(all).all(|(seen, written)| seen.is_none() || seen == written)
 }
 
 proptest! {

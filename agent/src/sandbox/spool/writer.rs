@@ -40,8 +40,7 @@ impl Writer {
 
     /// Whether the job should be held back until its caller catches up.
     pub fn is_full(&self) -> bool {
-        self.acknowledged
-            .is_some_and(|cursor| self.written - cursor >= self.bounds.window)
+        self.acknowledged.is_some_and(|cursor| self.written - cursor >= self.bounds.window)
     }
 
     /// After an error the spool may end in a torn record, and must not be appended to again.
@@ -49,10 +48,7 @@ impl Writer {
         for record in bytes.chunks(limits::CHUNK_BYTES) {
             let (mut file, start) = match self.open.take() {
                 Some(open) => open,
-                None => (
-                    File::create_new(segment_path(&self.spool, self.written))?,
-                    self.written,
-                ),
+                None => (File::create_new(segment_path(&self.spool, self.written))?, self.written),
             };
             file.write_all(&encode_header(stream, record.len()))?;
             file.write_all(record)?;
@@ -67,9 +63,7 @@ impl Writer {
     }
 
     pub fn acknowledge(&mut self, cursor: u64) -> io::Result<()> {
-        self.acknowledged = self
-            .acknowledged
-            .map(|before| cursor.clamp(before, self.written));
+        self.acknowledged = self.acknowledged.map(|before| cursor.clamp(before, self.written));
         self.trim()
     }
 
@@ -78,10 +72,7 @@ impl Writer {
             .written
             .saturating_sub(self.bounds.tail)
             .min(self.acknowledged.unwrap_or(u64::MAX));
-        while let Some(segment) = self
-            .middle
-            .pop_front_if(|segment| segment.end <= needed_from)
-        {
+        while let Some(segment) = self.middle.pop_front_if(|segment| segment.end <= needed_from) {
             fs::remove_file(segment_path(&self.spool, segment.start))?;
         }
         Ok(())

@@ -44,11 +44,7 @@ pub struct Control {
 
 impl Control {
     pub fn new(commands: mpsc::Sender<Command>) -> Self {
-        Self {
-            status: watch::Sender::default(),
-            input: Mutex::default(),
-            commands,
-        }
+        Self { status: watch::Sender::default(), input: Mutex::default(), commands }
     }
 
     pub async fn serve(self: Arc<Self>, listener: UnixListener) {
@@ -78,9 +74,7 @@ impl Control {
                 Ok(())
             }
         };
-        Ok(agent
-            .send(&done.map_err(|error| format!("{error:#}")))
-            .await?)
+        Ok(agent.send(&done.map_err(|error| format!("{error:#}"))).await?)
     }
 
     async fn report(&self, mut agent: Wire) -> Result<()> {
@@ -119,8 +113,7 @@ impl Control {
                 *input = None;
             }
             let count = written.unwrap_or(rest.len());
-            self.status
-                .send_modify(|status| status.stdin += count as u64);
+            self.status.send_modify(|status| status.stdin += count as u64);
             rest = &rest[count..];
         }
         Ok(())

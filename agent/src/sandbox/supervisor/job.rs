@@ -44,39 +44,21 @@ impl Job {
         let (stdin, stdout) = match launch.tty {
             None => (ends.stdin, ends.stdout),
             Some(_) => {
-                let terminal = ends
-                    .terminal
-                    .context("the sandbox cannot make a terminal")?;
+                let terminal = ends.terminal.context("the sandbox cannot make a terminal")?;
                 (terminal.try_clone()?, terminal)
             }
         };
         // Nobody will ever feed a detached job, so its input ends at once.
         let input = Input::new(stdin, launch.tty.is_some())?;
         *supervisor.control.input.try_lock()? = launch.attached.then_some(input);
-        let masker = Masker::new(
-            launch
-                .secrets
-                .iter()
-                .map(|(_, value)| value.expose_secret()),
-        );
+        let masker = Masker::new(launch.secrets.iter().map(|(_, value)| value.expose_secret()));
         let stdout = Source::new(Stream::Stdout, stdout, masker.clone())?;
         if let Some(size) = launch.tty {
             stdout.resize(size);
         }
         let stderr = Source::new(Stream::Stderr, ends.stderr, masker)?;
-        let spool = Writer::new(
-            supervisor.folder.spool(),
-            Bounds::default(),
-            launch.attached,
-        );
-        Ok(Self {
-            supervisor,
-            init,
-            cgroup,
-            stdout,
-            stderr,
-            spool,
-        })
+        let spool = Writer::new(supervisor.folder.spool(), Bounds::default(), launch.attached);
+        Ok(Self { supervisor, init, cgroup, stdout, stderr, spool })
     }
 
     pub async fn run(mut self, launch: &Launch) -> Ended {
@@ -86,9 +68,7 @@ impl Job {
         // A status without all of the output is no result.
         if let Err(error) = ran.and_then(|()| {
             self.spooling(|job| {
-                job.stderr
-                    .finish(&mut job.spool)
-                    .and_then(|()| job.stdout.finish(&mut job.spool))
+                job.stderr.finish(&mut job.spool).and_then(|()| job.stdout.finish(&mut job.spool))
             })
         }) {
             ended.outcome = Outcome::lost(&error);
@@ -141,10 +121,8 @@ impl Job {
                 return Ok(stopping.unwrap_or(reason));
             }
             if stopping.is_none() {
-                (stopping, deadline) = (
-                    Some(reason),
-                    Instant::now() + self.supervisor.manifest.grace,
-                );
+                (stopping, deadline) =
+                    (Some(reason), Instant::now() + self.supervisor.manifest.grace);
             }
             self.order(Order::Signal(signal)).await?;
         };
@@ -163,8 +141,7 @@ impl Job {
             Ok(Report::Exited(status)) => Some(status),
             Ok(Report::Unrunnable { status, message }) => {
                 self.spooling(|job| {
-                    job.spool
-                        .append(Stream::Stderr, format!("testbed: {message}\n").as_bytes())
+                    job.spool.append(Stream::Stderr, format!("testbed: {message}\n").as_bytes())
                 })?;
                 Some(status)
             }

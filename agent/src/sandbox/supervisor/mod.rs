@@ -58,12 +58,8 @@ pub async fn main() -> Result<()> {
     rustix::stdio::dup2_stderr(fs::File::options().write(true).open("/dev/null")?)?;
     let listening = tokio::spawn(control.clone().serve(agents));
 
-    let supervisor = Supervisor {
-        folder: folder.clone(),
-        manifest,
-        control: control.clone(),
-        commands,
-    };
+    let supervisor =
+        Supervisor { folder: folder.clone(), manifest, control: control.clone(), commands };
     let ended = tokio::select! {
         ended = supervisor.run(inits) => ended.unwrap_or_else(|error| Outcome::lost(&error).into()),
         () = removal(&folder) => Outcome::Cancelled.into(),
@@ -90,9 +86,7 @@ async fn removal(folder: &Folder) {
 /// Announces a phase and records it, for an agent that asks after this process has gone.
 fn enter(folder: &Folder, status: &watch::Sender<Status>, phase: Phase) -> Result<()> {
     status.send_modify(|status| status.phase = phase);
-    folder
-        .write_status(&status.borrow())
-        .context("cannot record the job's status")
+    folder.write_status(&status.borrow()).context("cannot record the job's status")
 }
 
 struct Supervisor {
@@ -129,9 +123,7 @@ impl Supervisor {
             }
         };
         enter(&self.folder, &self.control.status, Phase::Running)?;
-        Ok(Job::new(self, init, ends, cgroup, &launch)?
-            .run(&launch)
-            .await)
+        Ok(Job::new(self, init, ends, cgroup, &launch)?.run(&launch).await)
     }
 }
 
@@ -146,21 +138,14 @@ async fn boot(
             return std::future::pending().await;
         };
         let mut init = process::helper(process::INIT);
-        init.args(fixed_path)
-            .current_dir(folder.view())
-            .stderr(Stdio::piped());
-        process::run(&mut init.into())
-            .await
-            .err()
-            .unwrap_or_else(|| anyhow!("it exited"))
+        init.args(fixed_path).current_dir(folder.view()).stderr(Stdio::piped());
+        process::run(&mut init.into()).await.err().unwrap_or_else(|| anyhow!("it exited"))
     };
     let (init, _) = tokio::select! {
         accepted = inits.accept() => accepted?,
         error = failure => return Err(error.context("the sandbox's init did not start")),
     };
     fs::remove_file(folder.view().join(init::SOCKET))?;
-    let ends = SupervisorEnds::receive(&init)
-        .await
-        .context("the sandbox's init sent no pipes")?;
+    let ends = SupervisorEnds::receive(&init).await.context("the sandbox's init sent no pipes")?;
     Ok((init, ends))
 }

@@ -25,18 +25,14 @@ pub fn judge(step: &Step, end: StepEnd, memory: u64) -> Option<Outcome> {
         (StepEnd::Exited(0), _) => return None,
         (StepEnd::Cancelled, _) => Outcome::Cancelled,
         (StepEnd::Exited(code), Role::Command) => Outcome::Exited { code },
-        (StepEnd::TimedOut, Role::Command) => Outcome::TimedOut {
-            limit: step.timeout,
-        },
+        (StepEnd::TimedOut, Role::Command) => Outcome::TimedOut { limit: step.timeout },
         (StepEnd::OutOfMemory, Role::Command) => Outcome::OutOfMemory { limit: memory },
         (StepEnd::Exited(code), Role::Prepare) => failed(format!("exited with status {code}")),
-        (StepEnd::TimedOut, Role::Prepare) => failed(format!(
-            "did not finish in {}",
-            humantime::format_duration(step.timeout)
-        )),
-        (StepEnd::OutOfMemory, Role::Prepare) => failed(format!(
-            "ran out of memory (the limit is {} MiB)",
-            memory / limits::MIB
-        )),
+        (StepEnd::TimedOut, Role::Prepare) => {
+            failed(format!("did not finish in {}", humantime::format_duration(step.timeout)))
+        }
+        (StepEnd::OutOfMemory, Role::Prepare) => {
+            failed(format!("ran out of memory (the limit is {} MiB)", memory / limits::MIB))
+        }
     })
 }

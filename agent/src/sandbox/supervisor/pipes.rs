@@ -27,16 +27,11 @@ pub struct Input {
 
 impl Input {
     pub fn new(end: OwnedFd, terminal: bool) -> io::Result<Self> {
-        Ok(Self {
-            end: register(end, Interest::WRITABLE)?,
-            terminal,
-        })
+        Ok(Self { end: register(end, Interest::WRITABLE)?, terminal })
     }
 
     pub async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.end
-            .async_io(Interest::WRITABLE, |end| Ok(rustix::io::write(end, bytes)?))
-            .await
+        self.end.async_io(Interest::WRITABLE, |end| Ok(rustix::io::write(end, bytes)?)).await
     }
 
     /// A terminal cannot be half closed: it gets Ctrl-D, once to end an open line and once for the end.
@@ -98,12 +93,7 @@ impl Source {
     pub fn resize(&self, size: TerminalSize) {
         tcsetwinsize(
             &self.end,
-            Winsize {
-                ws_row: size.rows,
-                ws_col: size.columns,
-                ws_xpixel: 0,
-                ws_ypixel: 0,
-            },
+            Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
         )
         .ok();
     }

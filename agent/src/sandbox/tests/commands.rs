@@ -18,10 +18,7 @@ on_every_runtime!(
 );
 
 fn program(argv: &[&str]) -> Step {
-    Step {
-        argv: argv.iter().map(OsString::from).collect(),
-        ..Step::shell("", LONG, Role::Command)
-    }
+    Step { argv: argv.iter().map(OsString::from).collect(), ..Step::shell("", LONG, Role::Command) }
 }
 
 async fn arguments_variables_and_folder_arrive_as_given(rig: Rig) {
@@ -30,61 +27,40 @@ async fn arguments_variables_and_folder_arrive_as_given(rig: Rig) {
         cwd: "new/sub".into(),
         ..program(&["sh", "-c", show, "-", "a b", "$HOME", "'\"\n", ""])
     }]);
-    launch.env.extend([
-        ("ODD".into(), "first".into()),
-        ("ODD".into(), OsString::from_vec(vec![0xff])),
-    ]);
+    launch
+        .env
+        .extend([("ODD".into(), "first".into()), ("ODD".into(), OsString::from_vec(vec![0xff]))]);
     let ran = rig.run(launch).await;
     assert_eq!(ran.ok(), "[a b][$HOME]['\"\n][][/new/sub][]");
     assert_eq!(ran.stderr.trim(), "ff");
 }
 
 async fn statuses_are_a_shells(rig: Rig) {
-    let prepare = Step::shell(
-        "echo >plain; echo '#!/gone' >orphan; chmod +x orphan",
-        LONG,
-        Role::Prepare,
-    );
+    let prepare =
+        Step::shell("echo >plain; echo '#!/gone' >orphan; chmod +x orphan", LONG, Role::Prepare);
     for (argv, code, stderr) in [
         (&["sh", "-c", "exit 3"][..], 3, ""),
         (&["sh", "-c", "kill -9 $$"], 137, ""),
         (&["nonesuch"], 127, "testbed: nonesuch: command not found\n"),
-        (
-            &["./plain"],
-            126,
-            "testbed: cannot run ./plain: Permission denied (os error 13)\n",
-        ),
-        (
-            &["./orphan"],
-            126,
-            "testbed: cannot run ./orphan: its interpreter is missing\n",
-        ),
+        (&["./plain"], 126, "testbed: cannot run ./plain: Permission denied (os error 13)\n"),
+        (&["./orphan"], 126, "testbed: cannot run ./orphan: its interpreter is missing\n"),
     ] {
         let ran = rig.run(steps([prepare.clone(), program(argv)])).await;
-        assert_eq!(
-            (ran.outcome, ran.stderr.as_str()),
-            (Outcome::Exited { code }, stderr)
-        );
+        assert_eq!((ran.outcome, ran.stderr.as_str()), (Outcome::Exited { code }, stderr));
     }
 }
 
 async fn preparation_comes_first_and_aside(rig: Rig) {
     let prepare = |script| Step::shell(script, LONG, Role::Prepare);
     let sandbox = rig
-        .start(steps([
-            prepare("cat; echo one"),
-            prepare("echo two >&2"),
-            program(&["cat"]),
-        ]))
+        .start(steps([prepare("cat; echo one"), prepare("echo two >&2"), program(&["cat"])]))
         .await;
     sandbox.stdin(0, b"input").await.unwrap();
     sandbox.close_stdin().await.unwrap();
     let ran = finish(&sandbox).await;
     assert_eq!((ran.ok(), ran.stderr.as_str()), ("input", "one\ntwo\n"));
 
-    let ran = rig
-        .run(steps([prepare("exit 4\nmore"), program(&["echo", "ran"])]))
-        .await;
+    let ran = rig.run(steps([prepare("exit 4\nmore"), program(&["echo", "ran"])])).await;
     assert_eq!(
         (ran.outcome.name(), ran.problem(), ran.stdout.as_str()),
         ("setup_failed", "`exit 4...` exited with status 4", "")
@@ -111,9 +87,7 @@ async fn unread_stdin_holds_nothing_up(rig: Rig) {
         until(|| deaf.stdin_offset() > 0).await;
         deaf.stop(libc::SIGTERM).await
     };
-    soon(async { tokio::try_join!(deaf.stdin(0, &flood), stop) })
-        .await
-        .unwrap();
+    soon(async { tokio::try_join!(deaf.stdin(0, &flood), stop) }).await.unwrap();
     assert_eq!(deaf.wait().await.outcome, Outcome::Cancelled);
 
     let closed = rig.start(script("exec sleep 300 <&-")).await;
@@ -124,22 +98,10 @@ async fn unread_stdin_holds_nothing_up(rig: Rig) {
 async fn a_terminal_has_a_size_and_keys(rig: Rig) {
     let session = "stty -echo; stty size </dev/tty; read line; stty size >&2; cat; echo $line $TERM; exec cat";
     let sandbox = rig
-        .start(Launch {
-            tty: Some(TerminalSize {
-                rows: 24,
-                columns: 80,
-            }),
-            ..script(session)
-        })
+        .start(Launch { tty: Some(TerminalSize { rows: 24, columns: 80 }), ..script(session) })
         .await;
     first_output(&sandbox).await;
-    sandbox
-        .resize(TerminalSize {
-            rows: 50,
-            columns: 132,
-        })
-        .await
-        .unwrap();
+    sandbox.resize(TerminalSize { rows: 50, columns: 132 }).await.unwrap();
     sandbox.stdin(0, b"typed\n\x04").await.unwrap();
     // A shell can lose a signal as it execs, so Ctrl-C waits until the last `cat` has answered.
     sandbox.stdin(7, b"there\n").await.unwrap();
@@ -147,10 +109,7 @@ async fn a_terminal_has_a_size_and_keys(rig: Rig) {
     until(|| sandbox.output_end() >= expected.len() as u64).await;
     sandbox.stdin(13, b"\x03").await.unwrap();
     let ran = finish(&sandbox).await;
-    assert_eq!(
-        (ran.outcome, ran.stdout.as_str()),
-        (Outcome::Exited { code: 130 }, expected)
-    );
+    assert_eq!((ran.outcome, ran.stdout.as_str()), (Outcome::Exited { code: 130 }, expected));
 }
 
 async fn secrets_are_masked_and_stored_nowhere(rig: Rig) {
@@ -171,40 +130,27 @@ async fn secrets_are_masked_and_stored_nowhere(rig: Rig) {
         .filter(|entry| entry.file_type().is_file())
     {
         let stored = String::from_utf8_lossy(&fs::read(entry.path()).unwrap()).into_owned();
-        assert!(
-            !stored.contains(&secret) && !stored.contains(&plain),
-            "{entry:?}"
-        );
+        assert!(!stored.contains(&secret) && !stored.contains(&plain), "{entry:?}");
     }
 }
 
 #[tokio::test]
 async fn a_detached_job_has_no_input() {
-    let launch = Launch {
-        attached: false,
-        ..script("cat")
-    };
+    let launch = Launch { attached: false, ..script("cat") };
     assert_eq!(Rig::host().await.run(launch).await.ok(), "");
 }
 
 const FLOOD_BYTES: u64 = limits::SPOOL_BYTES + 16 * limits::MIB;
 
 fn flood(attached: bool) -> Launch {
-    Launch {
-        attached,
-        ..script(&format!("head -c {FLOOD_BYTES} /dev/zero; exit 7"))
-    }
+    Launch { attached, ..script(&format!("head -c {FLOOD_BYTES} /dev/zero; exit 7")) }
 }
 
 /// The bytes that can be read and those that are cut, acknowledging each piece.
 async fn consume(sandbox: &Sandbox) -> (u64, u64) {
     let (mut reader, mut kept, mut cut) = (sandbox.output(0), 0, 0);
     while let Some(piece) = soon(reader.next()).await.unwrap() {
-        *(if matches!(piece, Output::Cut(_)) {
-            &mut cut
-        } else {
-            &mut kept
-        }) += piece.len();
+        *(if matches!(piece, Output::Cut(_)) { &mut cut } else { &mut kept }) += piece.len();
         sandbox.acknowledge(reader.cursor()).await.unwrap();
     }
     (kept, cut)
@@ -227,10 +173,7 @@ async fn a_full_spool_holds_an_attached_job_back() {
 async fn a_detached_job_runs_on_and_loses_its_middle() {
     let rig = Rig::host().await;
     let sandbox = rig.start(flood(false)).await;
-    assert_eq!(
-        soon(sandbox.wait()).await.outcome,
-        Outcome::Exited { code: 7 }
-    );
+    assert_eq!(soon(sandbox.wait()).await.outcome, Outcome::Exited { code: 7 });
     let (kept, cut) = consume(&sandbox).await;
     assert_eq!(kept + cut, FLOOD_BYTES);
     assert!((limits::LOG_HEAD_BYTES + limits::LOG_TAIL_BYTES..limits::SPOOL_BYTES).contains(&kept));

@@ -12,12 +12,7 @@ async fn a_job_is_an_ordinary_user_with_no_rights() {
     let rig = Rig::docker().await;
     let look = "id; grep -E 'CapBnd|NoNewPrivs' /proc/self/status; echo $CI $HOME $PWD; df -k /dev/shm | awk 'END {print $2}'
         touch ~/file && ! touch /testbed/file && ! touch /.testbed/file && ls -A /testbed";
-    let ran = rig
-        .run(Launch {
-            env: Vec::new(),
-            ..script(look)
-        })
-        .await;
+    let ran = rig.run(Launch { env: Vec::new(), ..script(look) }).await;
     let expected = "uid=1000(testbed) gid=1000(testbed) groups=1000(testbed)\nCapBnd:\t0000000000000000\nNoNewPrivs:\t1\n\
         1 /testbed/home /testbed/workspace\n262144\nhome\nworkspace\n";
     assert_eq!(ran.ok(), expected);
@@ -59,16 +54,10 @@ async fn passing_the_memory_limit_is_named_if_the_command_fails() {
     rig.spec.memory = 64 * limits::MIB;
     let hog = "dd if=/dev/zero of=/dev/null bs=200M count=1";
     // Files in /dev/shm count too, and then the largest process is the init.
-    for script_text in [
-        hog,
-        &format!("{hog}; exit 1"),
-        "exec cat /dev/zero >/dev/shm/fill",
-    ] {
+    for script_text in [hog, &format!("{hog}; exit 1"), "exec cat /dev/zero >/dev/shm/fill"] {
         assert_eq!(
             rig.run(script(script_text)).await.outcome,
-            Outcome::OutOfMemory {
-                limit: rig.spec.memory
-            },
+            Outcome::OutOfMemory { limit: rig.spec.memory },
             "{script_text}"
         );
     }
@@ -82,14 +71,8 @@ async fn what_carries_the_label_shares_the_limit_and_goes_with_the_sandbox() {
     rig.spec.memory = 64 * limits::MIB;
     let sandbox = rig.start(script("echo up; cat; exit 1")).await;
     first_output(&sandbox).await;
-    let (docker, container) = (
-        rig.sandboxes.docker().await.unwrap(),
-        sandbox.container().unwrap(),
-    );
-    let (name, labels) = (
-        format!("extra-{}", sandbox.id()),
-        Some(container.labels.clone()),
-    );
+    let (docker, container) = (rig.sandboxes.docker().await.unwrap(), sandbox.container().unwrap());
+    let (name, labels) = (format!("extra-{}", sandbox.id()), Some(container.labels.clone()));
     docker
         .create_network(NetworkCreateRequest {
             name: name.clone(),
@@ -130,10 +113,7 @@ async fn what_carries_the_label_shares_the_limit_and_goes_with_the_sandbox() {
     };
     docker
         .create_container(
-            Some(CreateContainerOptions {
-                name: Some(name.clone()),
-                ..Default::default()
-            }),
+            Some(CreateContainerOptions { name: Some(name.clone()), ..Default::default() }),
             sibling,
         )
         .await
@@ -145,22 +125,11 @@ async fn what_carries_the_label_shares_the_limit_and_goes_with_the_sandbox() {
 
     // As if the agent's disk had been lost: the labels are enough.
     rig.sandboxes.forget(sandbox.id()).await.unwrap();
-    assert_eq!(
-        rig.sandboxes.list().await.unwrap(),
-        [sandbox.id().clone()].into()
-    );
+    assert_eq!(rig.sandboxes.list().await.unwrap(), [sandbox.id().clone()].into());
     rig.sandboxes.destroy(sandbox.id()).await.unwrap();
     assert_eq!(rig.sandboxes.list().await.unwrap(), [].into());
-    let groups = walkdir::WalkDir::new("/sys/fs/cgroup")
-        .max_depth(2)
-        .into_iter()
-        .flatten();
-    assert_eq!(
-        groups
-            .filter(|group| group.path().ends_with(&container.network))
-            .count(),
-        0
-    );
+    let groups = walkdir::WalkDir::new("/sys/fs/cgroup").max_depth(2).into_iter().flatten();
+    assert_eq!(groups.filter(|group| group.path().ends_with(&container.network)).count(), 0);
 }
 
 #[tokio::test]
@@ -202,28 +171,18 @@ async fn a_missing_image_is_pulled_and_a_failure_names_it() {
     let (sender, asked) = std::sync::mpsc::channel();
     let registry = axum::Router::new().fallback(async move |uri: http::Uri| {
         sender.send(uri.path().to_owned()).ok();
-        if uri.path() == "/v2/" {
-            http::StatusCode::OK
-        } else {
-            http::StatusCode::NOT_FOUND
-        }
+        if uri.path() == "/v2/" { http::StatusCode::OK } else { http::StatusCode::NOT_FOUND }
     });
     tokio::spawn(axum::serve(listener, registry).into_future());
     for image in [&image, "../containers"] {
         let problem = Problem::of(&rig.sandboxes.image_digest(image).await.unwrap_err());
         assert!(
-            problem
-                .message
-                .starts_with(&format!("cannot get the image {image:?}"))
+            problem.message.starts_with(&format!("cannot get the image {image:?}"))
                 && problem.hint.is_some(),
             "{problem}"
         );
     }
-    assert!(
-        asked
-            .try_iter()
-            .any(|path| path == "/v2/nonesuch/manifests/latest")
-    );
+    assert!(asked.try_iter().any(|path| path == "/v2/nonesuch/manifests/latest"));
 }
 
 #[tokio::test]
@@ -254,10 +213,7 @@ async fn the_images_own_variables_are_kept() {
     let mut rig = Rig::docker().await;
     rig.spec.image = Some("testbed-lab/job".into());
     let sandbox = rig
-        .start(Launch {
-            env: Vec::new(),
-            ..script("echo $PATH; node -p 'os.userInfo().username'")
-        })
+        .start(Launch { env: Vec::new(), ..script("echo $PATH; node -p 'os.userInfo().username'") })
         .await;
     assert_eq!(
         finish(&sandbox).await.ok(),

@@ -5,25 +5,12 @@ use std::time::SystemTime;
 
 use super::*;
 
-on_every_runtime!(
-    layers_stack_and_stay_unchanged,
-    a_bound_folder_is_shared_and_survives
-);
+on_every_runtime!(layers_stack_and_stay_unchanged, a_bound_folder_is_shared_and_survives);
 
 async fn layers_stack_and_stay_unchanged(rig: Rig) {
-    let top = rig.folder(
-        "top",
-        &[("a", "top"), ("b", "top"), ("x", "file"), ("dir/one", "1")],
-    );
-    let bottom = rig.folder(
-        "bottom",
-        &[
-            ("b", "bottom"),
-            ("c", "bottom"),
-            ("x/hidden", ""),
-            ("dir/two", "2"),
-        ],
-    );
+    let top = rig.folder("top", &[("a", "top"), ("b", "top"), ("x", "file"), ("dir/one", "1")]);
+    let bottom = rig
+        .folder("bottom", &[("b", "bottom"), ("c", "bottom"), ("x/hidden", ""), ("dir/two", "2")]);
     symlink("c", bottom.join("link")).unwrap();
     fs::set_permissions(bottom.join("c"), fs::Permissions::from_mode(0o750)).unwrap();
     fs::File::open(bottom.join("c"))
@@ -33,21 +20,14 @@ async fn layers_stack_and_stay_unchanged(rig: Rig) {
 
     let sandbox = rig.bare().await;
     fs::write(sandbox.upper(WORKSPACE).unwrap().join("a"), "upper").unwrap();
-    sandbox
-        .mount(WORKSPACE, &[top.clone(), bottom.clone()])
-        .await
-        .unwrap();
+    sandbox.mount(WORKSPACE, &[top.clone(), bottom.clone()]).await.unwrap();
     let look = "echo $(for f in a b link x dir/*; do cat $f; echo; done; readlink link; stat -c '%a %Y' c; pwd -P)";
     sandbox
-        .start(script(&format!(
-            "set -e; {look}; echo new >b; rm c; mv dir moved"
-        )))
+        .start(script(&format!("set -e; {look}; echo new >b; rm c; mv dir moved")))
         .await
         .unwrap();
-    let expected = format!(
-        "upper top bottom file 1 2 c 750 1000 {}\n",
-        sandbox.inside(WORKSPACE).display()
-    );
+    let expected =
+        format!("upper top bottom file 1 2 c 750 1000 {}\n", sandbox.inside(WORKSPACE).display());
     assert_eq!(finish(&sandbox).await.ok(), expected);
 
     let taken = rig.dir.path().join("taken");
@@ -55,13 +35,7 @@ async fn layers_stack_and_stay_unchanged(rig: Rig) {
     rig.sandboxes.destroy(sandbox.id()).await.unwrap();
     let read = |path: PathBuf| fs::read_to_string(path).unwrap();
     assert_eq!(
-        [
-            taken.join("b"),
-            top.join("b"),
-            bottom.join("c"),
-            top.join("dir/one")
-        ]
-        .map(read),
+        [taken.join("b"), top.join("b"), bottom.join("c"), top.join("dir/one")].map(read),
         ["new\n", "top", "bottom", "1"]
     );
     assert_eq!(
@@ -71,20 +45,12 @@ async fn layers_stack_and_stay_unchanged(rig: Rig) {
 }
 
 async fn a_bound_folder_is_shared_and_survives(rig: Rig) {
-    let (cache, store) = (
-        rig.folder("cache", &[]),
-        rig.folder("store", &[("kept", "kept")]),
-    );
+    let (cache, store) = (rig.folder("cache", &[]), rig.folder("store", &[("kept", "kept")]));
     let sandbox = rig.bare().await;
     sandbox.mount(WORKSPACE, &[]).await.unwrap();
     sandbox.bind("cache", &cache, false).unwrap();
     sandbox.bind("store", &store, true).unwrap();
-    sandbox
-        .start(script(
-            "cp ../store/kept ../cache/copy; touch ../store/added",
-        ))
-        .await
-        .unwrap();
+    sandbox.start(script("cp ../store/kept ../cache/copy; touch ../store/added")).await.unwrap();
     finish(&sandbox).await;
     rig.sandboxes.destroy(sandbox.id()).await.unwrap();
     assert!(cache.join("copy").exists() && store.join("kept").exists());
@@ -95,11 +61,7 @@ async fn a_bound_folder_is_shared_and_survives(rig: Rig) {
 #[ignore = "needs Docker: cargo xtask test-full"]
 async fn a_container_gets_a_copy_from_an_agent_that_may_not_mount() {
     let rig = Rig::docker().await.without_rights();
-    rig.run(script(
-        "touch ~/file && ! mv /testbed/workspace /testbed/moved",
-    ))
-    .await
-    .ok();
+    rig.run(script("touch ~/file && ! mv /testbed/workspace /testbed/moved")).await.ok();
     layers_stack_and_stay_unchanged(rig).await;
 }
 

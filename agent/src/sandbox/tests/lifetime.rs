@@ -19,31 +19,18 @@ fn marker() -> String {
 }
 
 async fn kill_supervisor(sandbox: &Sandbox) {
-    let pid = sandbox
-        .folder
-        .connect()
-        .await
-        .unwrap()
-        .peer_cred()
-        .unwrap()
-        .pid()
-        .unwrap();
+    let pid = sandbox.folder.connect().await.unwrap().peer_cred().unwrap().pid().unwrap();
     kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
 }
 
 async fn a_stop_is_a_signal_and_never_a_success(rig: Rig) {
     let sandbox = rig
-        .start(script(
-            "trap 'echo bye; exit 0' INT; echo up; while :; do sleep 0.1; done",
-        ))
+        .start(script("trap 'echo bye; exit 0' INT; echo up; while :; do sleep 0.1; done"))
         .await;
     first_output(&sandbox).await;
     sandbox.stop(libc::SIGINT).await.unwrap();
     let ran = finish(&sandbox).await;
-    assert_eq!(
-        (ran.outcome, ran.stdout.as_str()),
-        (Outcome::Cancelled, "up\nbye\n")
-    );
+    assert_eq!((ran.outcome, ran.stdout.as_str()), (Outcome::Cancelled, "up\nbye\n"));
 
     let early = rig.bare().await;
     early.stop(libc::SIGTERM).await.unwrap();
@@ -59,10 +46,7 @@ async fn a_deadline_ends_in_a_kill(mut rig: Rig) {
     let limit = Duration::from_millis(200);
     rig.restart(|settings| settings.grace = limit);
     let stubborn = |role| steps([Step::shell("trap '' TERM; sleep 300", limit, role)]);
-    assert_eq!(
-        rig.run(stubborn(Role::Command)).await.outcome,
-        Outcome::TimedOut { limit }
-    );
+    assert_eq!(rig.run(stubborn(Role::Command)).await.outcome, Outcome::TimedOut { limit });
     assert_eq!(
         rig.run(stubborn(Role::Prepare)).await.problem(),
         "`trap '' TERM; sleep 300` did not finish in 200ms"
@@ -99,10 +83,7 @@ async fn a_new_agent_takes_over_and_starts_nothing_twice(mut rig: Rig) {
     let third = rig.sandboxes.attach(&id).await.unwrap().unwrap();
     third.start(job()).await.unwrap();
     let ran = finish(&third).await;
-    assert_eq!(
-        (ran.outcome, ran.stdout.as_str()),
-        (Outcome::Exited { code: 5 }, "once\nabc")
-    );
+    assert_eq!((ran.outcome, ran.stdout.as_str()), (Outcome::Exited { code: 5 }, "once\nabc"));
 }
 
 async fn a_dead_supervisor_loses_the_job_and_takes_it_along(rig: Rig) {
@@ -113,10 +94,7 @@ async fn a_dead_supervisor_loses_the_job_and_takes_it_along(rig: Rig) {
     let ran = finish(&sandbox).await;
     assert_eq!(
         (ran.problem(), ran.stdout.as_str()),
-        (
-            "the job's supervisor died, so its command was not seen to end",
-            "up\n"
-        )
+        ("the job's supervisor died, so its command was not seen to end", "up\n")
     );
     assert!(sandbox.started());
     until(|| !is_running(&marker)).await;
@@ -131,8 +109,7 @@ async fn destroying_removes_all_of_one_sandbox_and_none_of_another(rig: Rig) {
     let marker = marker();
     let awkward = "mkdir -p $(seq -s / 600) locked/in; chmod 0 locked/in locked";
     let (doomed, neighbour) = (
-        rig.start(script(&format!("{awkward}; echo up; sleep {marker}")))
-            .await,
+        rig.start(script(&format!("{awkward}; echo up; sleep {marker}"))).await,
         rig.start(script("cat")).await,
     );
     first_output(&doomed).await;
@@ -142,25 +119,15 @@ async fn destroying_removes_all_of_one_sandbox_and_none_of_another(rig: Rig) {
     assert!(
         !is_running(&marker) && !doomed.folder.view().exists() && !doomed.folder.scratch().exists()
     );
-    assert!(
-        !fs::read_to_string("/proc/self/mountinfo")
-            .unwrap()
-            .contains(doomed.id().as_str())
-    );
+    assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(doomed.id().as_str()));
     let ran = finish(&doomed).await;
-    assert_eq!(
-        (ran.outcome, ran.stdout.as_str()),
-        (Outcome::Cancelled, "up\n")
-    );
+    assert_eq!((ran.outcome, ran.stdout.as_str()), (Outcome::Cancelled, "up\n"));
     assert!(doomed.mount("late", &[]).await.is_err());
 
     rig.sandboxes.forget(doomed.id()).await.unwrap();
     rig.sandboxes.destroy(doomed.id()).await.unwrap();
     assert!(rig.sandboxes.attach(doomed.id()).await.unwrap().is_none());
-    assert_eq!(
-        rig.sandboxes.list().await.unwrap(),
-        [neighbour.id().clone()].into()
-    );
+    assert_eq!(rig.sandboxes.list().await.unwrap(), [neighbour.id().clone()].into());
     neighbour.close_stdin().await.unwrap();
     finish(&neighbour).await.ok();
 }
@@ -168,9 +135,7 @@ async fn destroying_removes_all_of_one_sandbox_and_none_of_another(rig: Rig) {
 #[tokio::test]
 async fn a_job_that_kills_its_init_is_lost_and_leaves_no_process() {
     let (rig, marker) = (Rig::host().await.without_rights(), marker());
-    let ran = rig
-        .run(script(&format!("kill -9 $PPID; sleep {marker}")))
-        .await;
+    let ran = rig.run(script(&format!("kill -9 $PPID; sleep {marker}"))).await;
     assert_eq!(ran.outcome.name(), "lost");
     assert!(!is_running(&marker));
 }
@@ -193,25 +158,15 @@ async fn a_full_disk_is_named_and_recorded() {
     // A view is a file system of 1 MiB.
     mounts::share(small).unwrap();
     rig.sandboxes = testing::sandboxes(small).await;
-    let sandbox = rig
-        .start(script("cat /dev/zero >fill 2>/dev/null; echo full"))
-        .await;
+    let sandbox = rig.start(script("cat /dev/zero >fill 2>/dev/null; echo full")).await;
     soon(sandbox.wait()).await;
     until(|| !is_running(sandbox.id().as_str())).await;
     rig.sandboxes = testing::sandboxes(small).await;
     assert!(rig.sandboxes.can_mount());
     let ran = finish(&rig.sandboxes.attach(sandbox.id()).await.unwrap().unwrap()).await;
-    assert_eq!(
-        ran.problem(),
-        "the box's disk is full, so the job's output could not be kept"
-    );
+    assert_eq!(ran.problem(), "the box's disk is full, so the job's output could not be kept");
 
-    assert!(
-        rig.sandboxes
-            .create(&SandboxId::random(), &rig.spec)
-            .await
-            .is_err()
-    );
+    assert!(rig.sandboxes.create(&SandboxId::random(), &rig.spec).await.is_err());
     rig.sandboxes.destroy(sandbox.id()).await.unwrap();
     assert_eq!(rig.run(script("echo again")).await.ok(), "again\n");
 

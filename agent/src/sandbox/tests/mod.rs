@@ -55,16 +55,10 @@ struct Rig {
 impl Rig {
     async fn host() -> Self {
         // Far longer than a socket's path may be, and with what mount options must escape.
-        let dir = tempfile::Builder::new()
-            .prefix(&"a b,c:é".repeat(20))
-            .tempdir()
-            .unwrap();
+        let dir = tempfile::Builder::new().prefix(&"a b,c:é".repeat(20)).tempdir().unwrap();
         Self {
             sandboxes: testing::sandboxes(dir.path()).await,
-            spec: SandboxSpec {
-                image: None,
-                memory: limits::GIB,
-            },
+            spec: SandboxSpec { image: None, memory: limits::GIB },
             dir,
         }
     }
@@ -72,24 +66,14 @@ impl Rig {
     async fn docker() -> Self {
         let dir =
             tempfile::tempdir_in(std::env::var("TESTBED_LAB_XFS").expect("the lab is up")).unwrap();
-        let spec = SandboxSpec {
-            image: Some(BUSYBOX.into()),
-            memory: 256 * limits::MIB,
-        };
-        Self {
-            sandboxes: testing::sandboxes(dir.path()).await,
-            spec,
-            dir,
-        }
+        let spec = SandboxSpec { image: Some(BUSYBOX.into()), memory: 256 * limits::MIB };
+        Self { sandboxes: testing::sandboxes(dir.path()).await, spec, dir }
     }
 
     fn without_rights(mut self) -> Self {
         self.sandboxes = Sandboxes::with(
             self.sandboxes.0.settings.clone(),
-            Abilities {
-                mount: false,
-                namespaces: false,
-            },
+            Abilities { mount: false, namespaces: false },
         );
         self
     }
@@ -102,10 +86,7 @@ impl Rig {
     }
 
     async fn bare(&self) -> Sandbox {
-        self.sandboxes
-            .create(&SandboxId::random(), &self.spec)
-            .await
-            .unwrap()
+        self.sandboxes.create(&SandboxId::random(), &self.spec).await.unwrap()
     }
 
     async fn start(&self, launch: Launch) -> Sandbox {
@@ -144,10 +125,8 @@ impl Drop for Rig {
         async fn clear(sandboxes: Sandboxes) {
             sandboxes.purge().await.unwrap();
         }
-        let sandboxes = Sandboxes::with(
-            self.sandboxes.0.settings.clone(),
-            self.sandboxes.0.abilities,
-        );
+        let sandboxes =
+            Sandboxes::with(self.sandboxes.0.settings.clone(), self.sandboxes.0.abilities);
         let cleared = std::thread::spawn(|| clear(sandboxes)).join();
         assert!(cleared.is_ok() || std::thread::panicking());
     }
@@ -190,9 +169,7 @@ impl Ran {
 }
 
 async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(120), future)
-        .await
-        .expect("it happens in time")
+    tokio::time::timeout(Duration::from_secs(120), future).await.expect("it happens in time")
 }
 
 async fn until(condition: impl Fn() -> bool) {
@@ -214,11 +191,7 @@ async fn finish(sandbox: &Sandbox) -> Ran {
         }
     }
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ran {
-        outcome: sandbox.wait().await.outcome,
-        stdout: text(stdout),
-        stderr: text(stderr),
-    }
+    Ran { outcome: sandbox.wait().await.outcome, stdout: text(stdout), stderr: text(stderr) }
 }
 
 async fn first_output(sandbox: &Sandbox) {
@@ -231,7 +204,5 @@ fn is_running(word: &str) -> bool {
         .unwrap()
         .flatten()
         .filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
-    arguments
-        .into_iter()
-        .any(|arguments| String::from_utf8_lossy(&arguments).contains(word))
+    arguments.into_iter().any(|arguments| String::from_utf8_lossy(&arguments).contains(word))
 }

@@ -47,10 +47,8 @@ async fn a_job_reaches_out_but_not_a_blocked_address_or_another_job() {
     };
     let other_job = format!("{}:8080", str::from_utf8(&address).unwrap().trim());
     let sandbox = rig.bare().await;
-    let (own_gateway, other_gateway) = (
-        serve_on_gateway(&sandbox).await,
-        serve_on_gateway(&other).await,
-    );
+    let (own_gateway, other_gateway) =
+        (serve_on_gateway(&sandbox).await, serve_on_gateway(&other).await);
     let [open, blocked] =
         [StandIn::OPEN, StandIn::BLOCKED].map(|address| format!("{address}:8080"));
 
@@ -68,18 +66,9 @@ async fn a_job_reaches_out_but_not_a_blocked_address_or_another_job() {
 /// Listens where the ports of a job's containers are published, and returns the address.
 async fn serve_on_gateway(sandbox: &Sandbox) -> std::net::SocketAddr {
     let docker = sandbox.sandboxes().docker().await.unwrap();
-    let network = docker
-        .inspect_network(&sandbox.container().unwrap().network, None)
-        .await
-        .unwrap();
-    let gateway = network
-        .ipam
-        .unwrap()
-        .config
-        .unwrap()
-        .remove(0)
-        .gateway
-        .unwrap();
+    let network =
+        docker.inspect_network(&sandbox.container().unwrap().network, None).await.unwrap();
+    let gateway = network.ipam.unwrap().config.unwrap().remove(0).gateway.unwrap();
     let listener = tokio::net::TcpListener::bind((gateway, 0)).await.unwrap();
     let address = listener.local_addr().unwrap();
     tokio::spawn(

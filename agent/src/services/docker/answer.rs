@@ -49,10 +49,7 @@ impl Proxy {
     ) -> Result<Response> {
         let mut route = Route::parse(request.method(), request.uri())?;
         self.confine(&mut route).await?;
-        let onward = self
-            .engine
-            .request(route.method.clone(), &route.path())
-            .query(&route.query);
+        let onward = self.engine.request(route.method.clone(), &route.path()).query(&route.query);
         match route.action {
             Action::Pass | Action::Use(_) | Action::UseExec | Action::Rename | Action::Remove => {
                 relay(onward).await
@@ -85,9 +82,8 @@ impl Proxy {
             }
             Action::Create(object) => {
                 let (proxy, body) = (self.clone(), read(&mut request).await?);
-                let created = self
-                    .gate
-                    .pass(async move { proxy.create(object, route, body).await });
+                let created =
+                    self.gate.pass(async move { proxy.create(object, route, body).await });
                 Ok(self.reply(StatusCode::CREATED, &created.await??))
             }
             Action::Connect => {
@@ -123,9 +119,8 @@ impl Proxy {
                 return Ok(());
             }
             Action::List | Action::Events => {
-                let filters = self
-                    .policy
-                    .filters(route.query.get("filters").map(String::as_str))?;
+                let filters =
+                    self.policy.filters(route.query.get("filters").map(String::as_str))?;
                 route.query.insert("filters", filters);
                 return Ok(());
             }
@@ -159,10 +154,7 @@ impl Proxy {
         request: &Request<Incoming>,
     ) -> Result<Response> {
         let (repository, tag) = (&route.query["fromImage"], &route.query["tag"]);
-        let image = format!(
-            "{repository}{}{tag}",
-            if tag.contains(':') { '@' } else { ':' }
-        );
+        let image = format!("{repository}{}{tag}", if tag.contains(':') { '@' } else { ':' });
         match self.engine.get(&format!("/images/{image}/json")).await {
             Ok(_) => Ok(self.reply(
                 StatusCode::OK,
@@ -206,17 +198,13 @@ impl Proxy {
     }
 
     fn reply(&self, status: StatusCode, body: &Value) -> Response {
-        json_response(
-            status,
-            (self.policy.translate(&body.to_string()) + "\n").into(),
-        )
+        json_response(status, (self.policy.translate(&body.to_string()) + "\n").into())
     }
 }
 
 fn json_response(status: StatusCode, body: Body) -> Response {
-    let response = http::Response::builder()
-        .status(status)
-        .header(CONTENT_TYPE, "application/json");
+    let response =
+        http::Response::builder().status(status).header(CONTENT_TYPE, "application/json");
     response.body(body).expect("a valid response")
 }
 

@@ -32,9 +32,7 @@ impl Engine {
     }
 
     pub async fn post(&self, path: &str, body: &Value) -> Result<()> {
-        send(self.request(Method::POST, path).json(body))
-            .await
-            .map(drop)
+        send(self.request(Method::POST, path).json(body)).await.map(drop)
     }
 }
 
@@ -46,13 +44,7 @@ pub async fn send(request: RequestBuilder) -> Result<Response> {
         return Ok(response);
     }
     let said: Value = response.json().await.unwrap_or_default();
-    Err(Refusal {
-        status,
-        message: said["message"]
-            .as_str()
-            .unwrap_or(status.as_str())
-            .to_owned(),
-    })
+    Err(Refusal { status, message: said["message"].as_str().unwrap_or(status.as_str()).to_owned() })
 }
 
 pub async fn json(request: RequestBuilder) -> Result<Value> {

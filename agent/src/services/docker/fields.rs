@@ -34,10 +34,7 @@ impl Fields {
 
     /// Takes fields that are harmless whatever they hold, as an object.
     pub fn keep(&mut self, names: &[&str]) -> Value {
-        names
-            .iter()
-            .filter_map(|name| self.0.remove_entry(*name))
-            .collect()
+        names.iter().filter_map(|name| self.0.remove_entry(*name)).collect()
     }
 
     /// Drops a field if it asks for what it would get anyway.

@@ -59,24 +59,15 @@ pub async fn serve(
         .inspect_network(&site.network, None)
         .await
         .context("cannot inspect the job's network")?;
-    let subnets = network
-        .ipam
-        .and_then(|ipam| ipam.config)
-        .unwrap_or_default();
-    let gateway = subnets
-        .into_iter()
-        .find_map(|subnet| subnet.gateway?.parse().ok());
+    let subnets = network.ipam.and_then(|ipam| ipam.config).unwrap_or_default();
+    let gateway = subnets.into_iter().find_map(|subnet| subnet.gateway?.parse().ok());
     let gateway = gateway.context("the job's network has no gateway")?;
 
     let listener =
         listen(folder, sandboxes.owner()).context("cannot make the job's Docker socket")?;
     gate.spawn(accept(
         listener,
-        Arc::new(Proxy {
-            engine,
-            gate: gate.clone(),
-            policy: Policy::new(site, gateway),
-        }),
+        Arc::new(Proxy { engine, gate: gate.clone(), policy: Policy::new(site, gateway) }),
     ));
     Ok(gateway)
 }
@@ -104,10 +95,7 @@ async fn accept(listener: UnixListener, proxy: Arc<Proxy>) {
         };
         let (answerer, seat) = (proxy.clone(), Arc::new(seat));
         let service = service_fn(move |request| {
-            answerer
-                .clone()
-                .answer(request, seat.clone())
-                .map(Ok::<_, Infallible>)
+            answerer.clone().answer(request, seat.clone()).map(Ok::<_, Infallible>)
         });
         let connection = http1::Builder::new()
             .title_case_headers(true)

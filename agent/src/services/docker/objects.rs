@@ -47,13 +47,7 @@ impl Proxy {
 
     pub(super) async fn check_exec(&self, id: &str) -> Result<()> {
         let exec = self.engine.get(&format!("/exec/{id}/json")).await?;
-        match self
-            .find(
-                Object::Container,
-                exec["ContainerID"].as_str().unwrap_or_default(),
-            )
-            .await
-        {
+        match self.find(Object::Container, exec["ContainerID"].as_str().unwrap_or_default()).await {
             Err(refusal) if refusal.is_not_found() => Err(Refusal::no_such("exec instance", id)),
             found => found.map(drop),
         }
@@ -78,11 +72,7 @@ impl Proxy {
         if request["HostConfig"]["PublishAllPorts"] == true {
             self.expose_image_ports(&mut request).await?;
         }
-        let name = route
-            .query
-            .get("name")
-            .map(String::as_str)
-            .filter(|name| !name.is_empty());
+        let name = route.query.get("name").map(String::as_str).filter(|name| !name.is_empty());
         let new = self.policy.container(name, request)?;
         self.check_room(Object::Container).await?;
         let mut networks = Vec::new();
@@ -93,27 +83,19 @@ impl Proxy {
             if self.find(Object::Volume, &volume).await.is_err() {
                 self.check_room(Object::Volume).await?;
                 self.engine
-                    .post(
-                        "/volumes/create",
-                        &self.policy.volume(json!({ "Name": volume }))?,
-                    )
+                    .post("/volumes/create", &self.policy.volume(json!({ "Name": volume }))?)
                     .await?;
             }
         }
 
         let query = [("name", name.map(|name| self.policy.name(name)).transpose()?)];
         let created = engine::json(
-            self.engine
-                .request(Method::POST, &route.path())
-                .query(&query)
-                .json(&new.body),
+            self.engine.request(Method::POST, &route.path()).query(&query).json(&new.body),
         )
         .await?;
         for (network, endpoint) in networks {
             let body = json!({ "Container": created["Id"], "EndpointConfig": endpoint });
-            self.engine
-                .post(&format!("/networks/{network}/connect"), &body)
-                .await?;
+            self.engine.post(&format!("/networks/{network}/connect"), &body).await?;
         }
         Ok(created)
     }
@@ -124,11 +106,8 @@ impl Proxy {
         let image = image.ok_or_else(|| Refusal::invalid("Image is not valid"))?;
         let image = self.engine.get(&format!("/images/{image}/json")).await?;
         let lists = [&image["Config"]["ExposedPorts"], &request["ExposedPorts"]];
-        request["ExposedPorts"] = lists
-            .into_iter()
-            .filter_map(Value::as_object)
-            .flat_map(Clone::clone)
-            .collect();
+        request["ExposedPorts"] =
+            lists.into_iter().filter_map(Value::as_object).flat_map(Clone::clone).collect();
         Ok(())
     }
 
@@ -144,12 +123,7 @@ impl Proxy {
             .request(Method::GET, path)
             .query(&[("filters", self.policy.filters(None)?)]);
         let listing = engine::json(request).await?;
-        if listing
-            .pointer(list)
-            .and_then(Value::as_array)
-            .map_or(0, Vec::len)
-            < limit
-        {
+        if listing.pointer(list).and_then(Value::as_array).map_or(0, Vec::len) < limit {
             return Ok(());
         }
         Err(Refusal::forbidden(

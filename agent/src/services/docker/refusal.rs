@@ -14,10 +14,7 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn forbidden(what: impl Display, why: impl Display) -> Self {
-        Self {
-            status: StatusCode::FORBIDDEN,
-            message: format!("testbed refuses {what}: {why}"),
-        }
+        Self { status: StatusCode::FORBIDDEN, message: format!("testbed refuses {what}: {why}") }
     }
 
     pub fn invalid(what: impl Display) -> Self {
@@ -29,10 +26,7 @@ impl Refusal {
 
     /// In Docker's own words, which clients look for.
     pub fn no_such(what: &str, name: &str) -> Self {
-        Self {
-            status: StatusCode::NOT_FOUND,
-            message: format!("No such {what}: {name}"),
-        }
+        Self { status: StatusCode::NOT_FOUND, message: format!("No such {what}: {name}") }
     }
 
     pub fn is_not_found(&self) -> bool {
@@ -42,17 +36,12 @@ impl Refusal {
 
 impl From<anyhow::Error> for Refusal {
     fn from(error: anyhow::Error) -> Self {
-        Self {
-            status: StatusCode::BAD_GATEWAY,
-            message: format!("testbed: {error:#}"),
-        }
+        Self { status: StatusCode::BAD_GATEWAY, message: format!("testbed: {error:#}") }
     }
 }
 
 impl From<reqwest::Error> for Refusal {
     fn from(error: reqwest::Error) -> Self {
-        anyhow::Error::new(error.without_url())
-            .context("Docker did not answer")
-            .into()
+        anyhow::Error::new(error.without_url()).context("Docker did not answer").into()
     }
 }

@@ -102,21 +102,16 @@ pub struct Route {
 impl Route {
     pub fn parse(method: &Method, uri: &Uri) -> Result<Self> {
         let (version, path) = split_version(uri.path());
-        let found = ENDPOINTS
-            .iter()
-            .find_map(|&(verb, pattern, action, parameters)| {
-                let name = capture(pattern, path).filter(|_| method == verb)?;
-                Some((name, pattern, action, parameters))
-            });
+        let found = ENDPOINTS.iter().find_map(|&(verb, pattern, action, parameters)| {
+            let name = capture(pattern, path).filter(|_| method == verb)?;
+            Some((name, pattern, action, parameters))
+        });
         let (name, pattern, action, parameters) = found.ok_or_else(|| unsupported(method, path))?;
 
         let mut url = reqwest::Url::parse("http://docker").expect("a valid URL");
         url.set_query(uri.query());
         let query = url.query_pairs().filter_map(|(key, value)| {
-            Some((
-                *parameters.iter().find(|known| **known == key)?,
-                value.into_owned(),
-            ))
+            Some((*parameters.iter().find(|known| **known == key)?, value.into_owned()))
         });
         Ok(Self {
             method: method.clone(),
@@ -149,10 +144,7 @@ fn capture(pattern: &str, path: &str) -> Option<String> {
     };
     let name = path.strip_prefix(before)?.strip_suffix(after)?;
     if before == "/images/" {
-        let name = name
-            .replace("%2F", "/")
-            .replace("%3A", ":")
-            .replace("%40", "@");
+        let name = name.replace("%2F", "/").replace("%3A", ":").replace("%40", "@");
         return is_image(&name).then_some(name);
     }
     // Docker itself puts a slash before a container's name.
@@ -163,9 +155,7 @@ fn capture(pattern: &str, path: &str) -> Option<String> {
 /// Docker's rule for names. It leaves nothing that could change the meaning of a path.
 pub fn is_name(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
 }
 
 pub fn is_image(text: &str) -> bool {
@@ -197,10 +187,7 @@ mod tests {
     fn only_known_parameters_are_kept() {
         let route = parse("GET /v1.41/containers/db/logs?tail=1&details=1&since=a%26b").unwrap();
         assert_eq!(route.path(), "/v1.41/containers/db/logs");
-        assert_eq!(
-            Vec::from_iter(route.query),
-            [("since", "a&b".into()), ("tail", "1".into())]
-        );
+        assert_eq!(Vec::from_iter(route.query), [("since", "a&b".into()), ("tail", "1".into())]);
     }
 
     #[test]

@@ -37,9 +37,7 @@ pub fn variable(setting: &OsString) -> Result<(String, Option<OsString>)> {
     let name = String::from_utf8(halves.next().unwrap_or_default().into()).unwrap_or_default();
     let Name(name) = Name::try_from(name)
         .map_err(|why| Problem::new(format!("-e: {why}"), "write -e NAME or -e NAME=VALUE"))?;
-    let value = halves
-        .next()
-        .map(|value| std::ffi::OsStr::from_bytes(value).to_owned());
+    let value = halves.next().map(|value| std::ffi::OsStr::from_bytes(value).to_owned());
     let value = value.or_else(|| std::env::var_os(&name));
     Ok((name, value))
 }
@@ -48,10 +46,7 @@ pub fn variable(setting: &OsString) -> Result<(String, Option<OsString>)> {
 pub fn from_root(worktree: &Worktree, glob: &Path) -> Result<String> {
     let outside = || {
         let message = format!("--artifact {} lies outside the worktree", glob.display());
-        Problem::new(
-            message,
-            "have the command write it inside, and name it from this folder",
-        )
+        Problem::new(message, "have the command write it inside, and name it from this folder")
     };
     let (base, rest) = match glob.strip_prefix(worktree.root()) {
         Ok(rest) => (Path::new(""), rest),

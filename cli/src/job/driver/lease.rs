@@ -26,11 +26,7 @@ const TRIES_AFTER_THE_END: u32 = 5;
 impl Driver<'_> {
     /// A job that had started and needs a new slot has lost its box.
     pub(super) fn check_retry(&mut self) -> Result<()> {
-        let Some(lost) = self
-            .attempt
-            .as_mut()
-            .filter(|last| last.stage == Stage::Started)
-        else {
+        let Some(lost) = self.attempt.as_mut().filter(|last| last.stage == Stage::Started) else {
             return Ok(());
         };
         let (part, box_id) = (&self.part, &lost.lease.box_id);
@@ -44,9 +40,7 @@ impl Driver<'_> {
             ));
         }
         lost.sink.flush();
-        ui::warn(format!(
-            "{part} lost its box {box_id}, and starts again on another"
-        ));
+        ui::warn(format!("{part} lost its box {box_id}, and starts again on another"));
         self.attempt = None;
         Ok(())
     }
@@ -58,10 +52,7 @@ impl Driver<'_> {
             self.attempts += 1;
         }
         self.attempts_before = self.view.attempts;
-        ui::note(format!(
-            "{} {} on {}",
-            self.view.kind, self.part, lease.box_id
-        ));
+        ui::note(format!("{} {} on {}", self.view.kind, self.part, lease.box_id));
         self.attempt = Some(Attempt {
             lease: lease.clone(),
             stage: Stage::Unmet,
@@ -131,10 +122,7 @@ impl Driver<'_> {
             self.poll().await
         });
         let asked = asked.await;
-        let has_started = self
-            .attempt
-            .as_ref()
-            .is_some_and(|last| last.stage == Stage::Started);
+        let has_started = self.attempt.as_ref().is_some_and(|last| last.stage == Stage::Started);
         match asked {
             None => return Ok(false),
             // Credentials can expire while a laptop sleeps, and the box asks only for the ticket.

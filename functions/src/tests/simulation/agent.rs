@@ -36,11 +36,7 @@ pub fn follow_the_cloud(sim: &Rc<Sim>) {
     let (live, mut agents) = (sim.world.cloud.state().live(), sim.agents.borrow_mut());
     for (id, agent) in agents.extract_if(.., |id, _| !live.contains(id)) {
         agent.dead.set(true);
-        agent
-            .unreported
-            .borrow()
-            .iter()
-            .for_each(|attempt| agent.check_loss(sim, &id, attempt));
+        agent.unreported.borrow().iter().for_each(|attempt| agent.check_loss(sim, &id, attempt));
     }
     for id in live {
         agents.entry(id.clone()).or_insert_with(|| {
@@ -57,10 +53,7 @@ impl Agent {
     }
 
     pub fn runs(&self, hold: &Hold) -> bool {
-        self.unreported
-            .borrow()
-            .iter()
-            .any(|attempt| attempt.hold == *hold)
+        self.unreported.borrow().iter().any(|attempt| attempt.hold == *hold)
     }
 
     /// Only an unlock, or a fault of the box's own, takes a job from under a running command.
@@ -95,10 +88,8 @@ impl Agent {
         let (mut registered, ami) = (false, sim.world.cloud.state().launched[&id].clone());
         while !self.dead.get() {
             if !registered || sim.strikes("agent restarted", 0.01) {
-                registered = matches!(
-                    self.call(&sim, &id, &register(ami.clone())).await,
-                    Some(Ok(_))
-                );
+                registered =
+                    matches!(self.call(&sim, &id, &register(ami.clone())).await, Some(Ok(_)));
             }
             if registered {
                 registered = self.beat(&sim, &id).await;
@@ -110,20 +101,15 @@ impl Agent {
     /// `false` if the box is unknown.
     async fn beat(self: &Rc<Self>, sim: &Rc<Sim>, id: &BoxId) -> bool {
         let attempts = self.unreported.borrow().clone();
-        let holds = attempts
-            .iter()
-            .map(|attempt| attempt.hold.clone())
-            .collect();
+        let holds = attempts.iter().map(|attempt| attempt.hold.clone()).collect();
         let beat = heartbeat(self.sick.get().then(|| "the disk is full".into()), holds);
         let orders = match self.call(sim, id, &beat).await {
             Some(Ok(orders)) => orders,
             answer => return answer.is_none(),
         };
         for attempt in attempts {
-            let cancelled = orders
-                .assignments
-                .iter()
-                .any(|order| order.hold == attempt.hold && order.cancel);
+            let cancelled =
+                orders.assignments.iter().any(|order| order.hold == attempt.hold && order.cancel);
             if orders.refused.contains(&attempt.hold) {
                 self.check_loss(sim, id, &attempt);
             } else if !cancelled {
@@ -162,10 +148,7 @@ impl Agent {
             last.running.set(false);
         }
         let run = run && !self.sick.get() && !sim.strikes("job refused", 0.05);
-        let attempt = Rc::new(Attempt {
-            hold,
-            running: Cell::new(run),
-        });
+        let attempt = Rc::new(Attempt { hold, running: Cell::new(run) });
         slots.insert(attempt.hold.slot, attempt.clone());
         self.unreported.borrow_mut().push(attempt.clone());
         sim.spawn(self.clone().attempt(sim.clone(), id.clone(), attempt, run));
@@ -173,40 +156,20 @@ impl Agent {
 
     async fn attempt(self: Rc<Self>, sim: Rc<Sim>, id: BoxId, attempt: Rc<Attempt>, run: bool) {
         let hold = attempt.hold.clone();
-        let mut ending = Ending::Refused {
-            reason: "it cannot start".into(),
-            unhealthy: self.sick.get(),
-        };
+        let mut ending =
+            Ending::Refused { reason: "it cannot start".into(), unhealthy: self.sick.get() };
         if run {
-            sim.truth
-                .borrow_mut()
-                .entry(hold.job.clone())
-                .or_default()
-                .0 += 1;
+            sim.truth.borrow_mut().entry(hold.job.clone()).or_default().0 += 1;
             let end = Instant::now() + seconds(1..150);
             while attempt.running.get() && Instant::now() < end {
                 sleep(Duration::from_secs(1)).await;
             }
-            let exited = Outcome::Exited {
-                code: fastrand::u8(..),
-            };
-            let outcome = if attempt.running.replace(false) {
-                exited
-            } else {
-                Outcome::Cancelled
-            };
-            sim.truth
-                .borrow_mut()
-                .get_mut(&hold.job)
-                .unwrap()
-                .1
-                .push(outcome.clone());
+            let exited = Outcome::Exited { code: fastrand::u8(..) };
+            let outcome = if attempt.running.replace(false) { exited } else { Outcome::Cancelled };
+            sim.truth.borrow_mut().get_mut(&hold.job).unwrap().1.push(outcome.clone());
             ending = verdict(outcome);
         }
-        let report = Report {
-            hold: hold.clone(),
-            ending,
-        };
+        let report = Report { hold: hold.clone(), ending };
         while !self.dead.get() {
             match self.call(&sim, &id, &report).await.map(Result::unwrap) {
                 Some(Reported::Accepted) => break,
@@ -217,8 +180,6 @@ impl Agent {
                 None => sleep(seconds(1..8)).await,
             }
         }
-        self.unreported
-            .borrow_mut()
-            .retain(|other| other.hold != hold);
+        self.unreported.borrow_mut().retain(|other| other.hold != hold);
     }
 }

@@ -10,15 +10,9 @@ use super::{Sim, seconds};
 use crate::tests::world::{ada, chance, claim};
 
 pub async fn run(sim: Rc<Sim>, number: u32) {
-    let kind = if chance(0.35) {
-        Kind::Heavy
-    } else {
-        Kind::Light
-    };
-    let claim = Claim {
-        detached: chance(0.1),
-        ..claim(&format!("w{}-{number}", fastrand::u8(..4)), kind)
-    };
+    let kind = if chance(0.35) { Kind::Heavy } else { Kind::Light };
+    let claim =
+        Claim { detached: chance(0.1), ..claim(&format!("w{}-{number}", fastrand::u8(..4)), kind) };
     let (me, job) = (ada(), claim.job.clone());
     let mut view = sim.insist(&me, &claim).await.unwrap();
     loop {
@@ -26,16 +20,7 @@ pub async fn run(sim: Rc<Sim>, number: u32) {
             return;
         }
         if sim.strikes("caller cancelled", 0.015) {
-            view = sim
-                .insist(
-                    &me,
-                    &Cancel {
-                        job: job.clone(),
-                        problem: None,
-                    },
-                )
-                .await
-                .unwrap();
+            view = sim.insist(&me, &Cancel { job: job.clone(), problem: None }).await.unwrap();
         }
         match &view.state {
             JobState::Queued { poll_after, .. } => sleep(*poll_after).await,

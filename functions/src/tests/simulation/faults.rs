@@ -45,19 +45,8 @@ async fn operator(sim: Rc<Sim>) {
         && let Some(host) = fastrand::choice(status.boxes)
         && sim.strikes("unlock", 0.3)
     {
-        let jobs = host
-            .slots
-            .into_iter()
-            .filter_map(|slot| Some(slot.job?.job))
-            .collect();
-        sim.call(
-            &ada(),
-            &Unlock {
-                box_id: host.box_id,
-                jobs,
-            },
-        )
-        .await;
+        let jobs = host.slots.into_iter().filter_map(|slot| Some(slot.job?.job)).collect();
+        sim.call(&ada(), &Unlock { box_id: host.box_id, jobs }).await;
     }
 }
 
@@ -78,9 +67,7 @@ async fn misfortune(sim: Rc<Sim>) {
         sim.world.cloud.state().hidden = Some(id);
     } else if spot && sim.strikes("spot reclaimed", 0.25) {
         if chance(0.5) {
-            scaler::notice(&sim.world.control, &id, Notice::SpotInterruption)
-                .await
-                .ok();
+            scaler::notice(&sim.world.control, &id, Notice::SpotInterruption).await.ok();
             sleep(seconds(0..120)).await;
         }
         agent.hurt.set(true);

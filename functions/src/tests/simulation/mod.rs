@@ -63,11 +63,8 @@ impl Sim {
 
     /// Passes on the panic of any task.
     async fn reap(&self) {
-        let ended: Vec<_> = self
-            .tasks
-            .borrow_mut()
-            .extract_if(.., |task| task.is_finished())
-            .collect();
+        let ended: Vec<_> =
+            self.tasks.borrow_mut().extract_if(.., |task| task.is_finished()).collect();
         for task in ended {
             task.await.unwrap();
         }
@@ -89,20 +86,13 @@ impl Sim {
                 call.handle(&sim.world.control, from).await.ok();
             });
         }
-        let limit = if self.strikes("Lambda killed", 0.02) {
-            fastrand::u64(..60)
-        } else {
-            15_000
-        };
+        let limit = if self.strikes("Lambda killed", 0.02) { fastrand::u64(..60) } else { 15_000 };
         let handled = call.clone().handle(&self.world.control, from.clone());
         let answer = timeout(Duration::from_millis(limit), handled).await.ok()?;
         if self.strikes("reply lost", 0.02) {
             return None;
         }
-        answer.map_or_else(
-            |error| error.downcast().ok().map(Err),
-            |reply| Some(Ok(reply)),
-        )
+        answer.map_or_else(|error| error.downcast().ok().map(Err), |reply| Some(Ok(reply)))
     }
 
     async fn insist<C: Handle<From: Clone> + Clone>(
@@ -120,28 +110,16 @@ impl Sim {
 
     async fn schedule(self: Rc<Self>) {
         loop {
-            timeout(seconds(30..90), self.world.bus.wake.notified())
-                .await
-                .ok();
+            timeout(seconds(30..90), self.world.bus.wake.notified()).await.ok();
             let missed = self.strikes("tick missed", 0.1);
-            for _ in 0..if missed {
-                0
-            } else {
-                1 + u32::from(self.strikes("tick doubled", 0.2))
-            } {
-                let limit = if self.strikes("tick killed", 0.1) {
-                    fastrand::u64(..200)
-                } else {
-                    50_000
-                };
+            for _ in 0..if missed { 0 } else { 1 + u32::from(self.strikes("tick doubled", 0.2)) } {
+                let limit =
+                    if self.strikes("tick killed", 0.1) { fastrand::u64(..200) } else { 50_000 };
                 let sim = self.clone();
                 self.spawn(async move {
-                    timeout(
-                        Duration::from_millis(limit),
-                        scaler::tick(&sim.world.control),
-                    )
-                    .await
-                    .ok();
+                    timeout(Duration::from_millis(limit), scaler::tick(&sim.world.control))
+                        .await
+                        .ok();
                 });
             }
         }
@@ -151,10 +129,7 @@ impl Sim {
         let counts = self.world.counts();
         let live = self.world.cloud.state().live().len();
         let ledger = &self.world.wire.state().ledger;
-        let all_ended = ledger
-            .jobs
-            .values()
-            .all(|job| matches!(job.stage, Stage::Ended { .. }));
+        let all_ended = ledger.jobs.values().all(|job| matches!(job.stage, Stage::Ended { .. }));
         let idle = self.agents.borrow().values().all(|agent| agent.idle());
         all_ended && idle && counts == MINIMUM && live == 1 && ledger.boxes.len() == 1
     }
@@ -165,16 +140,8 @@ impl Sim {
         let (start, mut jobs) = (Instant::now(), 0);
         while self.stormy.get() || !self.at_rest() {
             self.stormy.set(start.elapsed() < storm);
-            assert!(
-                start.elapsed() < storm + CALM,
-                "no rest: {:#?}",
-                self.world.status().await
-            );
-            let arrivals = if chance(0.004) {
-                fastrand::u32(3..8)
-            } else {
-                chance(0.02).into()
-            };
+            assert!(start.elapsed() < storm + CALM, "no rest: {:#?}", self.world.status().await);
+            let arrivals = if chance(0.004) { fastrand::u32(3..8) } else { chance(0.02).into() };
             for _ in (0..arrivals).filter(|_| self.stormy.get()) {
                 jobs += 1;
                 self.spawn(caller::run(self.clone(), jobs));
@@ -193,10 +160,7 @@ impl Sim {
                 unreachable!("the fleet is at rest")
             };
             let (starts, reported) = truth.get(id).cloned().unwrap_or_default();
-            assert!(
-                starts <= job.attempts,
-                "job {id} ran more often than it says"
-            );
+            assert!(starts <= job.attempts, "job {id} ran more often than it says");
             if let Outcome::Exited { .. } = verdict.outcome {
                 assert!(
                     reported.contains(&verdict.outcome),
@@ -210,14 +174,8 @@ impl Sim {
         }
         for event in self.world.bus.events.lock().unwrap().iter() {
             if let crate::events::Event::BoxChanged { change, reason, .. } = event {
-                let mut causes = RARE_CAUSES
-                    .into_iter()
-                    .filter(|cause| reason.contains(cause));
-                tally.add(
-                    causes
-                        .next()
-                        .map_or(format!("box {change:?}"), str::to_owned),
-                );
+                let mut causes = RARE_CAUSES.into_iter().filter(|cause| reason.contains(cause));
+                tally.add(causes.next().map_or(format!("box {change:?}"), str::to_owned));
             }
         }
     }
@@ -262,10 +220,8 @@ const RARE_BRANCHES: [&str; 21] = [
 fn simulate(seed: u64, storm: Duration) -> BTreeMap<String, u64> {
     println!("seed {seed}");
     fastrand::seed(seed);
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build();
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     LocalSet::new().block_on(&runtime.unwrap(), async {
         // Short lives and slow polls spend the steps on change, not on waiting.
         let policy = Policy {
@@ -284,14 +240,7 @@ fn simulate(seed: u64, storm: Duration) -> BTreeMap<String, u64> {
             (cloud.heavy.max, cloud.light.max) = (4, 3);
         }
         let (api_down, agents, truth, tasks) = Default::default();
-        let sim = Rc::new(Sim {
-            world,
-            stormy: Cell::new(true),
-            api_down,
-            agents,
-            truth,
-            tasks,
-        });
+        let sim = Rc::new(Sim { world, stormy: Cell::new(true), api_down, agents, truth, tasks });
         sim.clone().run(storm).await;
         let mut counts = sim.world.tally.counts();
         counts.insert("steps".into(), sim.world.wire.state().calls);
@@ -310,8 +259,7 @@ fn the_promises_hold_under_faults() {
     let mut total = BTreeMap::<String, u64>::new();
     let unmet = |total: &BTreeMap<_, _>| {
         let rare = RARE_CAUSES.into_iter().chain(RARE_BRANCHES);
-        rare.filter(|what| chosen.is_none() && !total.contains_key(*what))
-            .collect::<Vec<_>>()
+        rare.filter(|what| chosen.is_none() && !total.contains_key(*what)).collect::<Vec<_>>()
     };
     for (storms, seed) in (chosen.unwrap_or(0)..).enumerate() {
         for (what, count) in simulate(seed, STORM) {
@@ -320,11 +268,7 @@ fn the_promises_hold_under_faults() {
         if unmet(&total).is_empty() && total["steps"] >= steps {
             break;
         }
-        assert!(
-            storms < 20 || unmet(&total).is_empty(),
-            "never reached: {:?}",
-            unmet(&total)
-        );
+        assert!(storms < 20 || unmet(&total).is_empty(), "never reached: {:?}", unmet(&total));
     }
     println!("{total:#?}");
 }

@@ -56,11 +56,7 @@ impl State {
             view.desired = view.desired.max(view.min);
             assert!(view.desired <= view.max, "{view:?} is past its maximum");
             let short = (view.desired as usize).saturating_sub(view.live.len());
-            for _ in 0..if self.no_spot && group == Group::Light {
-                0
-            } else {
-                short
-            } {
+            for _ in 0..if self.no_spot && group == Group::Light { 0 } else { short } {
                 let id: BoxId = format!("i-{}", self.launched.len() + 1).parse().unwrap();
                 self.launched.insert(id.clone(), self.image.clone());
                 self.group(group).live.push(id);
@@ -70,9 +66,8 @@ impl State {
 
     /// Ends an instance, and answers the group that it was live in.
     pub fn end(&mut self, id: &BoxId) -> Option<&mut GroupView> {
-        let view = [&mut self.heavy, &mut self.light]
-            .into_iter()
-            .find(|view| view.live.contains(id))?;
+        let view =
+            [&mut self.heavy, &mut self.light].into_iter().find(|view| view.live.contains(id))?;
         view.live.retain(|other| other != id);
         view.leaving.push(id.clone());
         Some(view)
@@ -102,11 +97,7 @@ impl Cloud {
             lose_next_reply: false,
             next_minimum: None,
         };
-        Self {
-            wire,
-            tally,
-            state: Mutex::new(state),
-        }
+        Self { wire, tally, state: Mutex::new(state) }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -122,10 +113,7 @@ impl Cloud {
         );
         let answer = change(state)?;
         state.launch();
-        ensure!(
-            !(std::mem::take(&mut state.lose_next_reply) || chance(state.faults)),
-            "no reply"
-        );
+        ensure!(!(std::mem::take(&mut state.lose_next_reply) || chance(state.faults)), "no reply");
         Ok(answer)
     }
 }
@@ -136,10 +124,8 @@ impl Groups for Cloud {
             let state = &mut *self.state();
             ensure!(!chance(state.faults / 4.0), "rate exceeded");
             state.launch();
-            let (mut views, hidden) = (
-                vec![state.heavy.clone(), state.light.clone()],
-                state.hidden.take(),
-            );
+            let (mut views, hidden) =
+                (vec![state.heavy.clone(), state.light.clone()], state.hidden.take());
             for view in &mut views {
                 view.live.retain(|id| Some(id) != hidden.as_ref());
                 state.group(view.group).leaving.clear();
@@ -161,10 +147,7 @@ impl Groups for Cloud {
     fn grow(&self, group: Group, desired: u32) -> BoxFuture<'_, Result<()>> {
         Box::pin(self.change(move |state| {
             let view = state.group(group);
-            assert!(
-                view.desired < desired && desired <= view.max,
-                "{view:?} was set to {desired}"
-            );
+            assert!(view.desired < desired && desired <= view.max, "{view:?} was set to {desired}");
             view.desired = desired;
             Ok(())
         }))
@@ -175,16 +158,10 @@ impl Groups for Cloud {
             let record = self.wire.state().ledger.boxes.get(id).cloned();
             let closed = record
                 .is_some_and(|host| host.state.leaving().is_some() && host.idle_since().is_some());
-            assert!(
-                closed,
-                "box {id} was terminated while it had a job or could get one"
-            );
+            assert!(closed, "box {id} was terminated while it had a job or could get one");
             ensure!(state.live().contains(id), "instance {id} is not in a group");
             let views = [&state.heavy, &state.light];
-            if shrink
-                && views
-                    .iter()
-                    .any(|view| view.live.contains(id) && view.desired <= view.min)
+            if shrink && views.iter().any(|view| view.live.contains(id) && view.desired <= view.min)
             {
                 self.tally.add("refused at the minimum");
                 return Ok(Terminated::AtMinimum);

@@ -22,16 +22,13 @@ impl Ledger {
     pub fn apply(&mut self, request: &str) {
         let request: Value = serde_json::from_str(request).unwrap();
         let writes: Vec<&Value> = match request["TransactItems"].as_array() {
-            Some(writes) => writes
-                .iter()
-                .map(|write| write.get("Put").unwrap_or(&write["Delete"]))
-                .collect(),
+            Some(writes) => {
+                writes.iter().map(|write| write.get("Put").unwrap_or(&write["Delete"])).collect()
+            }
             None => vec![&request],
         };
         // The answer to a repeated request, which wrote nothing.
-        let mut revisions = writes
-            .iter()
-            .filter_map(|write| write["Item"]["rev"]["N"].as_str());
+        let mut revisions = writes.iter().filter_map(|write| write["Item"]["rev"]["N"].as_str());
         if !revisions.all(|revision| self.revisions.insert(revision.to_owned())) {
             return;
         }
@@ -39,10 +36,7 @@ impl Ledger {
         let mut touched = Vec::new();
         for write in writes {
             let item = write.get("Item").unwrap_or(&write["Key"]);
-            let (key, data) = (
-                item["sk"]["S"].as_str().unwrap(),
-                item["data"]["S"].as_str(),
-            );
+            let (key, data) = (item["sk"]["S"].as_str().unwrap(), item["data"]["S"].as_str());
             match (item["pk"]["S"].as_str().unwrap(), data) {
                 ("job", data) => {
                     touched.push(self.put_job(serde_json::from_str(data.unwrap()).unwrap()))
@@ -72,16 +66,8 @@ impl Ledger {
 
     fn put_job(&mut self, job: Job) -> JobId {
         let id = job.claim.job.clone();
-        let most = if job.claim.kind == Kind::Light && !job.claim.detached {
-            2
-        } else {
-            1
-        };
-        assert!(
-            job.attempts <= most,
-            "job {id} was begun {} times",
-            job.attempts
-        );
+        let most = if job.claim.kind == Kind::Light && !job.claim.detached { 2 } else { 1 };
+        assert!(job.attempts <= most, "job {id} was begun {} times", job.attempts);
         let old = self.jobs.insert(id.clone(), job);
         assert!(
             !old.is_some_and(|old| matches!(old.stage, Stage::Ended { .. })),
@@ -93,35 +79,18 @@ impl Ledger {
     /// The answer is the jobs that it holds or held.
     fn put_box(&mut self, new: BoxRecord) -> Vec<JobId> {
         let id = new.id.clone();
-        let old = self
-            .boxes
-            .insert(id.clone(), new.clone())
-            .unwrap_or_else(|| new.clone());
+        let old = self.boxes.insert(id.clone(), new.clone()).unwrap_or_else(|| new.clone());
         if let BoxState::Terminating { .. } = new.state {
-            assert_eq!(
-                new.holders().count(),
-                0,
-                "box {id} is terminated with a job"
-            );
+            assert_eq!(new.holders().count(), 0, "box {id} is terminated with a job");
         }
         for (before, after) in old.slots.iter().zip(&new.slots) {
-            assert!(
-                before.generation <= after.generation,
-                "a generation of box {id} fell"
-            );
+            assert!(before.generation <= after.generation, "a generation of box {id} fell");
             let [held, holds] = [before, after]
                 .map(|slot| slot.holder.as_ref().map(|holder| &holder.assignment.hold));
             if holds.is_some() && holds != held {
                 assert_eq!(held, None, "a slot of box {id} was leased twice");
-                assert_eq!(
-                    old.state.leaving(),
-                    None,
-                    "box {id} was leased on its way out"
-                );
-                assert!(
-                    before.generation < after.generation,
-                    "box {id} used a generation twice"
-                );
+                assert_eq!(old.state.leaving(), None, "box {id} was leased on its way out");
+                assert!(before.generation < after.generation, "box {id} used a generation twice");
             }
         }
         old.holders()
@@ -133,18 +102,12 @@ impl Ledger {
     /// A job is in exactly the places that its stage says.
     fn check(&self, id: &JobId) {
         let job = &self.jobs[id];
-        assert_eq!(
-            self.waiters.contains(id),
-            job.stage == Stage::Queued,
-            "the waiter of {job:?}"
-        );
+        assert_eq!(self.waiters.contains(id), job.stage == Stage::Queued, "the waiter of {job:?}");
         let mut places = Vec::new();
         for host in self.boxes.values() {
             for slot in &host.slots {
-                let Some(holder) = slot
-                    .holder
-                    .as_ref()
-                    .filter(|holder| holder.assignment.hold.job == *id)
+                let Some(holder) =
+                    slot.holder.as_ref().filter(|holder| holder.assignment.hold.job == *id)
                 else {
                     continue;
                 };
@@ -153,10 +116,7 @@ impl Ledger {
                     job.claim.kind == Kind::Light || host.group == Group::Heavy,
                     "job {id} is heavy, on spot"
                 );
-                assert_eq!(
-                    holder.assignment.pulled,
-                    matches!(job.stage, Stage::Running { .. })
-                );
+                assert_eq!(holder.assignment.pulled, matches!(job.stage, Stage::Running { .. }));
                 places.push((&host.id, &holder.assignment.hold));
             }
         }

@@ -93,30 +93,15 @@ pub fn claim(job: &str, kind: Kind) -> Claim {
 
 pub fn register(ami: Option<String>) -> Register {
     let address = "203.0.113.7:7420".parse().unwrap();
-    Register {
-        address,
-        certificate: Digest::of(b"certificate"),
-        ami,
-        vitals: Vitals::default(),
-    }
+    Register { address, certificate: Digest::of(b"certificate"), ami, vitals: Vitals::default() }
 }
 
 pub fn heartbeat(unhealthy: Option<String>, holds: Vec<Hold>) -> Heartbeat {
-    Heartbeat {
-        vitals: Vitals {
-            unhealthy,
-            ..Vitals::default()
-        },
-        holds,
-        layers: Vec::new(),
-    }
+    Heartbeat { vitals: Vitals { unhealthy, ..Vitals::default() }, holds, layers: Vec::new() }
 }
 
 pub fn pull(lease: &Lease) -> Pull {
-    Pull {
-        hold: lease.hold.clone(),
-        ticket: lease.ticket.as_ref().unwrap().digest(),
-    }
+    Pull { hold: lease.hold.clone(), ticket: lease.ticket.as_ref().unwrap().digest() }
 }
 
 pub fn verdict(outcome: Outcome) -> Ending {
@@ -158,15 +143,7 @@ impl World {
         };
         adjust(&mut control);
         let (quiet, complaints) = Default::default();
-        Self {
-            control: Arc::new(control),
-            wire,
-            cloud,
-            bus,
-            tally,
-            quiet,
-            complaints,
-        }
+        Self { control: Arc::new(control), wire, cloud, bus, tally, quiet, complaints }
     }
 
     pub async fn ask<C: Handle<From = Caller>>(&self, call: C) -> Result<C::Reply> {
@@ -209,20 +186,11 @@ impl World {
     }
 
     pub async fn poll(&self, job: &str) -> JobView {
-        self.ask(Poll {
-            job: job.parse().unwrap(),
-        })
-        .await
-        .unwrap()
+        self.ask(Poll { job: job.parse().unwrap() }).await.unwrap()
     }
 
     pub async fn cancel(&self, job: &str) -> JobView {
-        self.ask(Cancel {
-            job: job.parse().unwrap(),
-            problem: None,
-        })
-        .await
-        .unwrap()
+        self.ask(Cancel { job: job.parse().unwrap(), problem: None }).await.unwrap()
     }
 
     /// Connects to the box of a job that has a lease.
@@ -238,15 +206,7 @@ impl World {
     }
 
     pub async fn report(&self, lease: &Lease, ending: Ending) -> Reported {
-        self.from(
-            &lease.box_id,
-            Report {
-                hold: lease.hold.clone(),
-                ending,
-            },
-        )
-        .await
-        .unwrap()
+        self.from(&lease.box_id, Report { hold: lease.hold.clone(), ending }).await.unwrap()
     }
 
     pub async fn finish(&self, lease: &Lease) {
@@ -270,20 +230,15 @@ impl World {
     }
 
     pub fn sicken(&self, id: &BoxId) {
-        self.complaints
-            .lock()
-            .unwrap()
-            .insert(id.clone(), "/data is 91% full".into());
+        self.complaints.lock().unwrap().insert(id.clone(), "/data is 91% full".into());
     }
 
     /// Lets time pass, at the end of which every box beats and every waiting job polls.
     pub async fn pass(&self, seconds: u64) {
         tokio::time::sleep(Duration::from_secs(seconds)).await;
         let speaks = |name: &str| !self.quiet.lock().unwrap().contains(name);
-        let (boxes, waiters) = (
-            self.cloud.state().live(),
-            self.wire.state().ledger.waiters.clone(),
-        );
+        let (boxes, waiters) =
+            (self.cloud.state().live(), self.wire.state().ledger.waiters.clone());
         for id in boxes.iter().filter(|id| speaks(id.as_str())) {
             let complaint = self.complaints.lock().unwrap().get(id).cloned();
             // Refused while it boots.
@@ -333,12 +288,6 @@ impl World {
 
     /// The types of the events since this was last asked.
     pub fn events(&self) -> Vec<&'static str> {
-        self.bus
-            .events
-            .lock()
-            .unwrap()
-            .drain(..)
-            .map(|event| event.detail_type())
-            .collect()
+        self.bus.events.lock().unwrap().drain(..).map(|event| event.detail_type()).collect()
     }
 }

@@ -52,12 +52,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 4] = [
-        Self::Conflict,
-        Self::Throttle,
-        Self::LostRequest,
-        Self::LostReply,
-    ];
+    pub const ALL: [Self; 4] = [Self::Conflict, Self::Throttle, Self::LostRequest, Self::LostReply];
 }
 
 struct Gate {
@@ -68,11 +63,7 @@ struct Gate {
 
 impl Wire {
     pub fn new(tally: Tally) -> Self {
-        Self {
-            engine: Engine::in_memory().unwrap(),
-            tally,
-            state: Arc::default(),
-        }
+        Self { engine: Engine::in_memory().unwrap(), tally, state: Arc::default() }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -88,11 +79,7 @@ impl Wire {
         rival: impl Future<Output = B>,
     ) -> (A, B) {
         let ((reached, on_reached), (open, opened)) = (oneshot::channel(), oneshot::channel());
-        self.state().gate = Some(Gate {
-            partition,
-            reached,
-            opened,
-        });
+        self.state().gate = Some(Gate { partition, reached, opened });
         tokio::join!(first, async {
             let reached = tokio::time::timeout(Duration::from_secs(60), on_reached).await;
             reached.expect("the first never wrote").unwrap();
@@ -151,11 +138,7 @@ impl Wire {
             _ => self.tally.add("commit refused"),
         }
         sleep(self.latency()).await;
-        if fault.is_some() {
-            Err(lost())
-        } else {
-            Ok(reply)
-        }
+        if fault.is_some() { Err(lost()) } else { Ok(reply) }
     }
 
     fn latency(&self) -> Duration {

@@ -77,14 +77,8 @@ impl Policy {
 
         // dockerode repeats the query in the body.
         config.keep(&["name", "platform"]);
-        [config, host, networking]
-            .into_iter()
-            .try_for_each(Fields::finish)?;
-        Ok(NewContainer {
-            body,
-            volumes,
-            networks,
-        })
+        [config, host, networking].into_iter().try_for_each(Fields::finish)?;
+        Ok(NewContainer { body, volumes, networks })
     }
 
     fn limits(&self, host: &mut Fields, ours: &mut Value) -> Result<()> {
@@ -107,18 +101,13 @@ impl Policy {
         host.default_is("CgroupnsMode", "private");
 
         let options: Vec<String> = host.take("SecurityOpt")?;
-        if let Some(option) = options
-            .iter()
-            .find(|option| !option.starts_with("no-new-privileges"))
+        if let Some(option) = options.iter().find(|option| !option.starts_with("no-new-privileges"))
         {
             let what = format!(
                 "the security option {}",
                 option.split(['=', ':']).next().unwrap_or_default()
             );
-            return Err(Refusal::forbidden(
-                what,
-                "a job's containers get no extra privileges",
-            ));
+            return Err(Refusal::forbidden(what, "a job's containers get no extra privileges"));
         }
         ours["SecurityOpt"] = options.into();
         Ok(())
@@ -143,18 +132,13 @@ impl Policy {
 
     fn mounts(&self, host: &mut Fields, volumes: &mut Vec<String>) -> Result<Value> {
         let binds: Vec<String> = host.take("Binds")?;
-        let requested = binds
-            .iter()
-            .map(|bind| mount_of(bind))
-            .chain(host.take::<Vec<Value>>("Mounts")?);
+        let requested =
+            binds.iter().map(|bind| mount_of(bind)).chain(host.take::<Vec<Value>>("Mounts")?);
         let checked = requested.map(|mount| {
             let mut mount = Fields::of(mount)?;
             let (kind, source): (String, String) = (mount.take("Type")?, mount.take("Source")?);
             if !matches!(kind.as_str(), "volume" | "tmpfs") {
-                return Err(Refusal::forbidden(
-                    format_args!("to mount {source}"),
-                    HOST_PATHS,
-                ));
+                return Err(Refusal::forbidden(format_args!("to mount {source}"), HOST_PATHS));
             }
             let mut ours = mount.keep(&["Target", "ReadOnly", "Consistency", "TmpfsOptions"]);
             if kind == "volume" {

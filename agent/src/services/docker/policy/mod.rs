@@ -35,13 +35,7 @@ impl Policy {
     pub fn new(site: Site, gateway: Ipv4Addr) -> Self {
         let mut labels = site.labels.clone();
         labels.insert(OWNER_LABEL.into(), site.id.to_string());
-        Self {
-            gateway,
-
-            prefix: format!("job-{}-", site.id),
-            labels,
-            site,
-        }
+        Self { gateway, prefix: format!("job-{}-", site.id), labels, site }
     }
 
     pub fn owns(&self, labels: &Value) -> bool {
@@ -53,16 +47,13 @@ impl Policy {
         let theirs = theirs.trim_start_matches('/');
         match is_name(theirs) {
             true => Ok(format!("{}{theirs}", self.prefix)),
-            false => Err(Refusal::invalid(format_args!(
-                "{theirs:?} is not a valid name"
-            ))),
+            false => Err(Refusal::invalid(format_args!("{theirs:?} is not a valid name"))),
         }
     }
 
     /// Docker's words with the job's own names in them. To the job, its network is the default one.
     pub fn translate(&self, text: &str) -> String {
-        text.replace(&self.prefix, "")
-            .replace(&format!("\"{}\"", self.site.network), "\"bridge\"")
+        text.replace(&self.prefix, "").replace(&format!("\"{}\"", self.site.network), "\"bridge\"")
     }
 
     /// A listing's filters, narrowed to what the job made.
@@ -89,10 +80,7 @@ impl Policy {
             }
         }
         // Docker wants every label term to match.
-        filters
-            .entry("label".into())
-            .or_default()
-            .push(format!("{OWNER_LABEL}={}", self.site.id));
+        filters.entry("label".into()).or_default().push(format!("{OWNER_LABEL}={}", self.site.id));
         Ok(json!(filters).to_string())
     }
 
@@ -153,15 +141,10 @@ pub fn pull<'a>(image: &'a str, tag: &'a str) -> Result<(&'a str, &'a str)> {
     let (name, digest) = image.split_once('@').unwrap_or((image, ""));
     let tagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
     let (repository, own_tag) = tagged.unwrap_or((name, "latest"));
-    let tag = [tag, digest]
-        .into_iter()
-        .find(|tag| !tag.is_empty())
-        .unwrap_or(own_tag);
+    let tag = [tag, digest].into_iter().find(|tag| !tag.is_empty()).unwrap_or(own_tag);
     match is_image(repository) && tag.split(':').all(is_name) {
         true => Ok((repository, tag)),
-        false => Err(Refusal::invalid(format_args!(
-            "{image:?} is not a valid image"
-        ))),
+        false => Err(Refusal::invalid(format_args!("{image:?} is not a valid image"))),
     }
 }
 

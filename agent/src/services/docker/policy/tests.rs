@@ -63,10 +63,7 @@ fn a_container_gets_the_jobs_network_labels_and_limits() {
     });
     assert_eq!(new.body, expected);
     assert_eq!(new.volumes, ["data"]);
-    assert_eq!(
-        json!(new.networks),
-        json!({ "back": { "Aliases": ["kv", "cache"] } })
-    );
+    assert_eq!(json!(new.networks), json!({ "back": { "Aliases": ["kv", "cache"] } }));
 }
 
 #[test]
@@ -83,10 +80,7 @@ fn a_job_owns_only_what_it_made_and_reads_its_own_names() {
     assert!(policy.owns(&labels()));
     assert!(!policy.owns(&json!({ "testbed.made-by": "cd34" })));
     assert!(!policy.owns(&json!({ "testbed.sandbox": "ab12" })));
-    assert_eq!(
-        policy.translate(r#"["/job-ab12-db","testbed-ab12"]"#),
-        r#"["/db","bridge"]"#
-    );
+    assert_eq!(policy.translate(r#"["/job-ab12-db","testbed-ab12"]"#), r#"["/db","bridge"]"#);
 }
 
 #[test]
@@ -118,73 +112,46 @@ fn a_container_may_ask_for_less_memory_but_not_for_more() {
 fn what_reaches_beyond_the_job_is_refused_by_name() {
     let driver = json!({ "DriverConfig": { "Options": { "device": "/srv" } } });
     for (host, named) in [
-        (
-            json!({ "Privileged": true }),
-            "Privileged: a job's containers get no extra privileges",
-        ),
+        (json!({ "Privileged": true }), "Privileged: a job's containers get no extra privileges"),
         (json!({ "privileged": true }), "privileged"),
         (json!({ "CapAdd": ["NET_ADMIN"] }), "CapAdd"),
         (
             json!({ "SecurityOpt": ["no-new-privileges", "seccomp=unconfined"] }),
             "the security option seccomp",
         ),
-        (
-            json!({ "PidMode": "host" }),
-            "PidMode: a job's containers share no namespace",
-        ),
+        (json!({ "PidMode": "host" }), "PidMode: a job's containers share no namespace"),
         (json!({ "IpcMode": "host" }), "IpcMode"),
         (json!({ "UsernsMode": "host" }), "UsernsMode"),
         (json!({ "CgroupnsMode": "host" }), "CgroupnsMode"),
         (json!({ "NetworkMode": "host" }), "the network mode host"),
-        (
-            json!({ "NetworkMode": "container:a" }),
-            "the network mode container:a",
-        ),
+        (json!({ "NetworkMode": "container:a" }), "the network mode container:a"),
         (
             json!({ "Devices": [{ "PathOnHost": "/dev/fuse" }] }),
             "Devices: a job's containers get no devices",
         ),
         (json!({ "Binds": ["/srv:/srv"] }), "to mount /srv"),
         (json!({ "Binds": ["../srv:/srv"] }), "to mount ../srv"),
-        (
-            json!({ "Mounts": [{ "Type": "bind", "Source": "/srv" }] }),
-            "to mount /srv",
-        ),
+        (json!({ "Mounts": [{ "Type": "bind", "Source": "/srv" }] }), "to mount /srv"),
         (
             json!({ "Mounts": [{ "Type": "volume", "VolumeOptions": driver }] }),
             "DriverConfig: a job gets the default",
         ),
-        (
-            json!({ "Mounts": [{ "Type": "volume", "source": "theirs" }] }),
-            "source",
-        ),
+        (json!({ "Mounts": [{ "Type": "volume", "source": "theirs" }] }), "source"),
         (json!({ "VolumesFrom": ["a"] }), "VolumesFrom"),
         (json!({ "CgroupParent": "/" }), "CgroupParent"),
         (json!({ "OomScoreAdj": -1000 }), "OomScoreAdj"),
         (json!({ "NotYetInvented": 1 }), "NotYetInvented"),
     ] {
         let message = with_host(host).unwrap_err().message;
-        assert!(
-            message.starts_with(&format!("testbed refuses {named}")),
-            "{message}"
-        );
+        assert!(message.starts_with(&format!("testbed refuses {named}")), "{message}");
     }
-    for request in [
-        json!({ "Binds": ["/srv:/srv"] }),
-        json!({ "Labels": { "testbed.made-by": "other" } }),
-    ] {
+    for request in
+        [json!({ "Binds": ["/srv:/srv"] }), json!({ "Labels": { "testbed.made-by": "other" } })]
+    {
         assert_eq!(policy().container(None, request).unwrap_err().status, 403);
     }
-    assert_eq!(
-        exec(json!({ "Cmd": ["id"], "Privileged": true }))
-            .unwrap_err()
-            .status,
-        403
-    );
-    assert_eq!(
-        exec(json!({ "Cmd": ["id"], "privileged": true })),
-        Ok(json!({ "Cmd": ["id"] }))
-    );
+    assert_eq!(exec(json!({ "Cmd": ["id"], "Privileged": true })).unwrap_err().status, 403);
+    assert_eq!(exec(json!({ "Cmd": ["id"], "privileged": true })), Ok(json!({ "Cmd": ["id"] })));
 }
 
 #[test]
@@ -197,10 +164,7 @@ fn networks_and_volumes_get_the_default_driver_without_options() {
         [&json!("job-ab12-n"), &json!(true), &labels()]
     );
     let volume = policy().volume(json!({ "Name": "v", "Driver": "local" }));
-    assert_eq!(
-        volume,
-        Ok(json!({ "Name": "job-ab12-v", "Labels": labels() }))
-    );
+    assert_eq!(volume, Ok(json!({ "Name": "job-ab12-v", "Labels": labels() })));
 
     for request in [
         json!({ "Name": "n", "Driver": "macvlan" }),
@@ -217,10 +181,9 @@ fn networks_and_volumes_get_the_default_driver_without_options() {
 fn every_listing_is_narrowed_to_the_job() {
     let narrowed = |theirs| policy().filters(theirs).unwrap();
     assert_eq!(narrowed(None), r#"{"label":["testbed.made-by=ab12"]}"#);
-    for theirs in [
-        r#"{"label":["a"],"name":["^/db$"]}"#,
-        r#"{"label":{"a":true},"name":{"^db$":true}}"#,
-    ] {
+    for theirs in
+        [r#"{"label":["a"],"name":["^/db$"]}"#, r#"{"label":{"a":true},"name":{"^db$":true}}"#]
+    {
         assert_eq!(
             narrowed(Some(theirs)),
             r#"{"label":["a","testbed.made-by=ab12"],"name":["job-ab12-db$"]}"#
