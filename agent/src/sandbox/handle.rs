@@ -32,10 +32,6 @@ impl Sandbox {
         &self.id
     }
 
-    pub fn sandboxes(&self) -> &Sandboxes {
-        &self.sandboxes
-    }
-
     pub fn spec(&self) -> &SandboxSpec {
         &self.manifest.spec
     }

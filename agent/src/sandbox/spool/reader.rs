@@ -29,6 +29,7 @@ impl Reader {
     }
 
     /// Where the next piece starts.
+    #[cfg(test)]
     pub fn cursor(&self) -> u64 {
         self.cursor
     }

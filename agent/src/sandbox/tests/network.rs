@@ -65,7 +65,7 @@ async fn a_job_reaches_out_but_not_a_blocked_address_or_another_job() {
 
 /// Listens where the ports of a job's containers are published, and returns the address.
 async fn serve_on_gateway(sandbox: &Sandbox) -> std::net::SocketAddr {
-    let docker = sandbox.sandboxes().docker().await.unwrap();
+    let docker = sandbox.sandboxes.docker().await.unwrap();
     let network =
         docker.inspect_network(&sandbox.container().unwrap().network, None).await.unwrap();
     let gateway = network.ipam.unwrap().config.unwrap().remove(0).gateway.unwrap();
