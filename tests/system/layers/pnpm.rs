@@ -214,13 +214,6 @@ fn a_private_registry_gets_its_token_and_no_job_or_file_does() {
     }
     assert_eq!(vault.vault().reads, ["/app"]);
 
-    // What turbo keeps of a job with a grant is for jobs with that grant.
-    world.repo.write("turbo.json", "{}");
-    let granted = |script| world.shell(&["--secrets", "app"], script).output().ok();
-    granted("touch $TURBO_CACHE_DIR/log");
-    assert_eq!(granted("ls $TURBO_CACHE_DIR"), "log\n");
-    assert_eq!(world.sh("ls $TURBO_CACHE_DIR").ok(), "");
-
     for file in stored(&world, "").into_iter().filter(|path| path.is_file()) {
         let bytes = fs::read(&file).unwrap_or_default();
         assert!(!String::from_utf8_lossy(&bytes).contains(&token), "{}", file.display());

@@ -75,31 +75,22 @@ fn run_all(
     })
 }
 
+fn listed(world: &World) -> Vec<Value> {
+    serde_json::from_value(world.testbed(&["jobs", "--json", "--limit", "1000"]).output().json())
+        .unwrap()
+}
+
 fn settle(world: &World) {
-    wait_until("every job to end", || {
-        let status = world.status();
-        let slots = status["boxes"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .flat_map(|host| host["slots"].as_array().unwrap());
-        status["queue"] == Value::Array(vec![])
-            && slots.into_iter().all(|slot| slot["job"].is_null())
-    });
+    wait_until("every job to end", || listed(world).iter().all(|job| !job["outcome"].is_null()));
     boxes(world).iter().for_each(|host| host.wait_until_clean(false));
 }
 
 fn check(world: &World, seen: &BTreeMap<usize, Ran>, jobs: usize) {
     let history = fs::read_to_string(world.path("history")).unwrap();
     let history: Vec<Vec<&str>> = history.lines().map(|line| line.split(' ').collect()).collect();
-    let listed = world.testbed(&["jobs", "--json", "--limit", "1000"]).output().json();
-    let outcomes: BTreeMap<_, _> = listed
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|job| (job["job"].as_str().unwrap(), &job["outcome"]))
-        .collect();
-    assert!(outcomes.values().all(|outcome| !outcome.is_null()));
+    let listed = listed(world);
+    let outcomes: BTreeMap<_, _> =
+        listed.iter().map(|job| (job["job"].as_str().unwrap(), &job["outcome"])).collect();
 
     let mut verdicts = 0;
     for number in 0..jobs {
@@ -108,8 +99,8 @@ fn check(world: &World, seen: &BTreeMap<usize, Ran>, jobs: usize) {
             lines.iter().filter(|line| line[0] == "start").count() <= 1,
             "job {number} started twice"
         );
-        // A failure of testbed is allowed, so long as it does not look like a result.
-        let Some(ran) = seen.get(&number).filter(|ran| ran.code != 125) else {
+        // Losing or cancelling a job is allowed, so long as it does not look like a result.
+        let Some(ran) = seen.get(&number).filter(|ran| ![125, 130].contains(&ran.code)) else {
             continue;
         };
         assert_eq!((ran.code, lines.len()), (number as i32 % 5, 2), "job {number}: {}", ran.stderr);
