@@ -9,11 +9,11 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use testbed_protocol::api::{BoxStatus, Call, Find, JobState, JobView, Status};
 use testbed_protocol::aws::Identity;
+use testbed_protocol::backoff::Backoff;
 use testbed_protocol::bucket::Bucket;
 use testbed_protocol::client::{CallError, Client};
 use testbed_protocol::{FLEET_VARIABLE, Problem, limits};
 
-use crate::backoff::Backoff;
 use crate::context::variable;
 use crate::fallback::Liaison;
 
@@ -83,7 +83,7 @@ impl Fleet {
 
     /// Watches a job, and returns once it has ended.
     pub async fn until_ended(&self, view: &mut JobView) -> Result<()> {
-        let (backoff, prefix) = (Backoff::new(), view.job.to_string());
+        let (mut backoff, prefix) = (Backoff::polling(), view.job.to_string());
         let (find, mut liaison) = (Find { prefix }, Liaison::default());
         while !matches!(view.state, JobState::Ended { .. }) {
             liaison.follow(&self.client, view).await;

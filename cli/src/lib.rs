@@ -4,7 +4,6 @@
 //! is printed here and nowhere else, with status 125.
 
 mod args;
-mod backoff;
 mod classify;
 mod commands;
 mod config;

@@ -10,6 +10,7 @@ use reqwest::Url;
 
 use crate::api::{Call, LOCAL_BOX_HEADER, VERSION_HEADER};
 use crate::aws::Identity;
+use crate::backoff::Backoff;
 use crate::{BoxId, Problem, VERSION};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -100,16 +101,8 @@ impl Client {
     }
 
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply, CallError> {
-        let mut pause = FIRST_PAUSE;
-        for _ in 1..TRIES {
-            match self.call_once(call).await {
-                Err(CallError::Silent(_)) => {}
-                answer => return answer,
-            }
-            tokio::time::sleep(pause.mul_f32(0.5 + fastrand::f32())).await;
-            pause *= 2;
-        }
-        self.call_once(call).await
+        let is_silent = |error: &CallError| matches!(error, CallError::Silent(_));
+        Backoff::doubling(FIRST_PAUSE).retry(TRIES, || self.call_once(call), is_silent).await
     }
 
     pub async fn call_once<C: Call>(&self, call: &C) -> Result<C::Reply, CallError> {

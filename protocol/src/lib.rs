@@ -5,6 +5,7 @@
 
 pub mod api;
 pub mod aws;
+pub mod backoff;
 pub mod bucket;
 pub mod channel;
 pub mod client;

@@ -3,10 +3,10 @@
 use anyhow::{Result, bail};
 use futures::future::try_join_all;
 use testbed_protocol::api::{Find, JobState, JobView, Lease};
+use testbed_protocol::backoff::Backoff;
 use testbed_protocol::channel::{Role, ToCaller};
 use testbed_protocol::{Problem, Stream, Ticket};
 
-use crate::backoff::Backoff;
 use crate::context::Context;
 use crate::fleet::Fleet;
 use crate::job::link::Link;
@@ -53,7 +53,7 @@ pub async fn run(context: &Context, args: Args) -> Result<u8> {
 }
 
 async fn print(fleet: &Fleet, part: Part, mut view: JobView, follow: bool) -> Result<()> {
-    let (mut sink, backoff) = (Sink::new(&part), Backoff::new());
+    let (mut sink, mut backoff) = (Sink::new(&part), Backoff::polling());
     let (mut last_hold, prefix) = (None, part.job.to_string());
     let find = Find { prefix };
     loop {

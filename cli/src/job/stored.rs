@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures::TryStreamExt;
+use testbed_protocol::backoff::Backoff;
 use testbed_protocol::bucket::Bucket;
 use testbed_protocol::{JobId, Outcome, Output, Problem, Verdict};
 
 use super::output::Sink;
-use crate::backoff::Backoff;
 use crate::ui;
 
 const UPLOAD: Duration = Duration::from_secs(30);
@@ -57,7 +57,7 @@ async fn once_stored<T>(
     what: &str,
     get: impl AsyncFn() -> Result<Option<T>>,
 ) -> Result<T> {
-    let backoff = Backoff::new();
+    let mut backoff = Backoff::polling();
     while backoff.elapsed() < UPLOAD {
         if let Some(found) = get().await? {
             return Ok(found);

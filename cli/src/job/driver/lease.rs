@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use testbed_protocol::api::{JobState, Lease};
+use testbed_protocol::backoff::Backoff;
 use testbed_protocol::{Problem, limits};
 
 use super::{Done, Driver};
-use crate::backoff::Backoff;
 use crate::fleet::Target;
 use crate::interrupt::unless_signalled;
 use crate::job::output::Sink;
@@ -60,7 +60,7 @@ impl Driver<'_> {
             results: None,
         });
 
-        let (mut backoff, mut tries_left) = (Backoff::new(), TRIES_AFTER_THE_END);
+        let (mut backoff, mut tries_left) = (Backoff::polling(), TRIES_AFTER_THE_END);
         loop {
             let attempt = self.attempt.as_mut().expect("it was just made");
             let (before, opened) = ((attempt.stage, attempt.sink.cursor), Instant::now());
@@ -82,7 +82,7 @@ impl Driver<'_> {
                 }
                 Parting::Broken(problem) if was_useful => {
                     ui::note(format!("{problem}; reconnecting"));
-                    (backoff, tries_left) = (Backoff::new(), TRIES_AFTER_THE_END);
+                    (backoff, tries_left) = (Backoff::polling(), TRIES_AFTER_THE_END);
                     backoff.pause().await;
                     continue;
                 }
@@ -91,7 +91,7 @@ impl Driver<'_> {
                 | Parting::Broken(problem) => (problem, limits::REATTACH),
             };
             let is_hopeless = backoff.elapsed() >= patience;
-            if self.still_holds(&lease, &backoff).await? {
+            if self.still_holds(&lease, &mut backoff).await? {
                 ensure!(!is_hopeless, problem);
                 continue;
             }
@@ -106,8 +106,8 @@ impl Driver<'_> {
     /// The box's word can arrive before the API has its report.
     async fn await_release(&mut self, lease: &Lease, reason: &str) -> Result<Option<Done>> {
         ui::note(format!("{} gave up {}: {reason}", lease.box_id, self.part));
-        let backoff = Backoff::new();
-        while self.still_holds(lease, &backoff).await? {
+        let mut backoff = Backoff::polling();
+        while self.still_holds(lease, &mut backoff).await? {
             if backoff.elapsed() > limits::REATTACH {
                 bail!("{} gave up the job: {reason}", lease.box_id);
             }
@@ -116,7 +116,7 @@ impl Driver<'_> {
     }
 
     /// Pauses, and asks whether the lease is still the job's. A signal makes it a no.
-    async fn still_holds(&mut self, lease: &Lease, backoff: &Backoff) -> Result<bool> {
+    async fn still_holds(&mut self, lease: &Lease, backoff: &mut Backoff) -> Result<bool> {
         let asked = unless_signalled(async {
             backoff.pause().await;
             self.poll().await
