@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use aws_sdk_dynamodb::config::retry::RetryPartition;
-use aws_sdk_dynamodb::config::{Config, Credentials, IdentityCache, Region};
+use aws_sdk_dynamodb::config::{Config, IdentityCache, Region, StalledStreamProtectionConfig};
 use aws_smithy_runtime_api::client::http::{
     HttpConnector, HttpConnectorFuture, SharedHttpConnector, http_client_fn,
 };
@@ -106,8 +106,10 @@ pub(crate) fn table_over(connector: impl HttpConnector + 'static) -> Table {
         .behavior_version_latest()
         .region(Region::new("local"))
         .endpoint_url("http://127.0.0.1")
-        .credentials_provider(Credentials::new("local", "local", None, None, "embedded"))
+        // Nothing leaves the process, so signing a request or watching its stream only costs time.
+        .allow_no_auth()
         .identity_cache(IdentityCache::no_cache())
+        .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
         // By default all clients of a process would share one allowance of retries.
         .retry_partition(RetryPartition::custom("embedded").build())
         .http_client(http_client_fn(move |_, _| connector.clone()));

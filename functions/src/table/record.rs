@@ -53,6 +53,12 @@ impl<T: Record> Stored<T> {
         Self::written(record, Expect::Absent)
     }
 
+    /// For tests of the planners, which read records and have no table.
+    #[cfg(test)]
+    pub fn unwritten(record: T) -> Self {
+        Self { record, revision: 0 }
+    }
+
     fn written(record: T, expect: Expect) -> (Write, Self) {
         let row = Row::new(&record);
         let stored = Self { record, revision: row.rev };

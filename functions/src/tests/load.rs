@@ -13,7 +13,8 @@ use tokio::time::{Instant, sleep};
 
 use super::world::wire::LATENCY;
 use super::world::*;
-use crate::model::{Agent, Beat, BoxRecord, Job};
+use crate::embedded::Engine;
+use crate::model::{Agent, Beat, BoxRecord, Job, Waiter};
 use crate::table::Write;
 
 /// Repeats a call that failed without a refusal, as the client does.
@@ -80,6 +81,10 @@ async fn populate(world: &World, boxes: std::ops::Range<u32>, waiters: std::ops:
             Job::new(claim(&format!("w{}-{number}", number % 30), Heavy), ada().0, vec![], now);
         writes.extend([Write::create(&job), Write::create(&job.waiter(now))]);
     }
+    store(world, &writes).await;
+}
+
+async fn store(world: &World, writes: &[Write]) {
     for chunk in writes.chunks(100) {
         assert!(world.control.table.commit(chunk).await.unwrap().applied());
     }
@@ -152,8 +157,12 @@ async fn two_hundred_boxes_serve_2000_waiting_jobs_across_pages() {
 
 #[tokio::test(start_paused = true)]
 async fn a_full_queue_refuses_and_names_its_limit() {
-    let world = World::new();
-    populate(&world, 0..0, 0..limits::QUEUE as u32).await;
+    // A claim reads only the waiters. Without their jobs the ledger would object, so there is none.
+    let world = World::with(|control| control.table = Engine::in_memory().unwrap().table());
+    let first = Job::new(claim("w", Heavy), ada().0, vec![], epoch()).waiter(epoch());
+    let waiter = |number| Waiter { job: format!("w{number}").parse().unwrap(), ..first.clone() };
+    let writes: Vec<_> = (0..limits::QUEUE).map(|number| Write::create(&waiter(number))).collect();
+    store(&world, &writes).await;
     assert_eq!(
         refusal(world.ask(claim("a", Heavy)).await),
         "the queue is full: 5000 heavy jobs wait"

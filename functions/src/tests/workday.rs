@@ -7,10 +7,10 @@ use std::time::Duration;
 use testbed_protocol::api::{Group, Hold};
 use testbed_protocol::{BoxId, Kind};
 
+use super::world::cloud::empty;
 use super::world::{claim, epoch, register};
 use crate::Policy;
 use crate::fleet::Fleet;
-use crate::groups::GroupView;
 use crate::model::{Agent, Beat, BoxRecord, Job, age};
 use crate::scaler::Observed;
 use crate::scaler::plan::{Step, plan};
@@ -96,14 +96,14 @@ impl Day<'_> {
                         vec![],
                         fleet.now,
                     );
-                    fleet.waiters.push(Stored::create(job.waiter(fleet.now)).1);
+                    fleet.waiters.push(Stored::unwritten(job.waiter(fleet.now)));
                     self.jobs.push((job, second, runs_for));
                 }
                 Happening::Ends(id, hold) => {
                     let host = fleet.boxes.iter_mut().find(|host| host.id == id).unwrap();
                     let mut freed = (**host).clone();
                     freed.free(&hold, fleet.now).unwrap();
-                    *host = host.succeed(freed).1;
+                    *host = Stored::unwritten(freed);
                 }
                 Happening::Boots(id, group) => {
                     let call = register(None);
@@ -112,9 +112,12 @@ impl Day<'_> {
                     fleet
                         .beats
                         .insert(id.clone(), Beat::new(id.clone(), call.vitals, &[], fleet.now));
-                    fleet
-                        .boxes
-                        .push(Stored::create(BoxRecord::new(id, group, Some(agent), fleet.now)).1);
+                    fleet.boxes.push(Stored::unwritten(BoxRecord::new(
+                        id,
+                        group,
+                        Some(agent),
+                        fleet.now,
+                    )));
                 }
                 Happening::Tick => self.tick(second),
             }
@@ -144,7 +147,7 @@ impl Day<'_> {
                     Happening::Ends(host.id.clone(), job.lease().unwrap().hold.clone()),
                 );
                 self.waits.push(second - arrived);
-                fleet.boxes[index] = fleet.boxes[index].succeed(host).1;
+                fleet.boxes[index] = Stored::unwritten(host);
                 fleet.waiters.retain(|other| other.job != waiter.job);
             }
         }
@@ -217,17 +220,9 @@ fn simulate(rule: Rule, policy: Policy, heavy_share: f64, heavy_max: u32) -> (f6
     };
     let (mut waits, mut box_seconds) = (Vec::new(), 0);
     for seed in 0..DAYS {
-        let group = |group, max| GroupView {
-            group,
-            min: 0,
-            max,
-            desired: 0,
-            live: vec![],
-            leaving: vec![],
-        };
         let fleet =
             Fleet { policy, now: epoch(), boxes: vec![], beats: BTreeMap::new(), waiters: vec![] };
-        let groups = vec![group(Group::Heavy, heavy_max), group(Group::Light, 4)];
+        let groups = vec![empty(Group::Heavy, heavy_max), empty(Group::Light, 4)];
         let mut day = Day {
             rule,
             agenda: Agenda::of_day(seed, heavy_share),

@@ -37,6 +37,10 @@ pub struct State {
     pub next_minimum: Option<u32>,
 }
 
+pub fn empty(group: Group, max: u32) -> GroupView {
+    GroupView { group, min: 0, max, desired: 0, live: vec![], leaving: vec![] }
+}
+
 impl State {
     pub fn group(&mut self, group: Group) -> &mut GroupView {
         match group {
@@ -76,17 +80,9 @@ impl State {
 
 impl Cloud {
     pub fn new(wire: Wire, tally: Tally) -> Self {
-        let view = |group, max| GroupView {
-            group,
-            min: 0,
-            max,
-            desired: 0,
-            live: vec![],
-            leaving: vec![],
-        };
         let state = State {
-            heavy: view(Group::Heavy, 8),
-            light: view(Group::Light, 4),
+            heavy: empty(Group::Heavy, 8),
+            light: empty(Group::Light, 4),
             image: Some("ami-1".into()),
             launched: BTreeMap::new(),
             terminated: Vec::new(),

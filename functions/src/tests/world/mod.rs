@@ -27,8 +27,9 @@ use crate::{Control, Policy, embedded};
 
 pub const PASS: Outcome = Outcome::Exited { code: 0 };
 
-pub fn epoch() -> Timestamp {
-    "2027-01-04T09:00:00Z".parse().unwrap()
+/// 2027-01-04, 09:00 UTC.
+pub const fn epoch() -> Timestamp {
+    Timestamp::constant(1_799_053_200, 0)
 }
 
 pub fn chance(probability: f64) -> bool {
@@ -131,12 +132,11 @@ impl World {
         let (tally, bus, start) = (Tally::default(), Arc::new(Bus::default()), Instant::now());
         let wire = Wire::new(tally.clone());
         let cloud = Arc::new(Cloud::new(wire.clone(), tally.clone()));
-        let epoch = epoch();
         let mut control = Control {
             table: embedded::table_over(wire.clone()),
             groups: cloud.clone(),
             events: bus.clone(),
-            clock: Box::new(move || epoch + start.elapsed()),
+            clock: Box::new(move || epoch() + start.elapsed()),
             policy: Policy::default(),
             secrets: None,
             bucket: "s3://logs/eu-west-1".into(),
