@@ -1,5 +1,8 @@
 //! How many boxes there should be: out for a backlog, in when idle, and over to a new image.
 
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
 use testbed_protocol::Kind;
 use testbed_protocol::api::Group;
 
@@ -44,11 +47,18 @@ pub fn scale_out(
         coming += group
             .grow(short.div_ceil(per_box(group)), format!("{waiting} {kind} {jobs}, and {cause}"));
     }
-    match watch.dry.get(&kind) {
-        Some(since) if age(*since, fleet.now) >= fleet.policy.boot_within => Outlook::Stalled,
-        _ if coming > 0 => Outlook::Coming(coming),
-        _ if group.view.desired >= group.view.max => Outlook::AtMaximum,
-        _ => Outlook::CanGrow,
+    // Stalled only while a box is being tried for. Else each new job would leave for the fallback
+    // before a tick saw it, and a fleet that has been mended would never start again.
+    let trying = waiting > 0 || coming > 0;
+    let overdue = |since: &Timestamp| age(*since, fleet.now) >= fleet.policy.boot_within;
+    if trying && watch.dry.get(&kind).is_some_and(overdue) {
+        Outlook::Stalled
+    } else if coming > 0 {
+        Outlook::Coming(coming)
+    } else if group.at_maximum() {
+        Outlook::AtMaximum
+    } else {
+        Outlook::CanGrow
     }
 }
 
@@ -72,6 +82,10 @@ impl<'a> Planner<'a> {
         (!added.is_empty()).then(|| Action { step, reason: reasons.join("; ") })
     }
 
+    fn at_maximum(&self) -> bool {
+        self.view.desired >= self.view.max
+    }
+
     /// The boxes that take jobs now, and will after this plan.
     fn serving(&self) -> Vec<&'a BoxRecord> {
         let usable = self.boxes().filter(|host| self.observed.fleet.usable(host));
@@ -85,17 +99,17 @@ impl<'a> Planner<'a> {
 
     /// Terminates the boxes that have been idle too long, while the minimum still serves.
     pub fn scale_in(&mut self) {
-        let fleet = &self.observed.fleet;
-        let serving = self.serving();
+        if self.wanted() {
+            return;
+        }
+        let (observed, fleet, serving) = (self.observed, &self.observed.fleet, self.serving());
         let above_minimum = (serving.len() as u32).saturating_sub(self.view.min);
-        let idle =
-            serving.into_iter().filter_map(|host| Some((host, age(host.idle_since()?, fleet.now))));
-        let mut idle: Vec<_> = idle.filter(|(_, idle)| *idle >= fleet.policy.idle_for).collect();
-        idle.retain(|(host, _)| !self.wanted() && self.observed.live(&host.id));
-        idle.sort_by_key(|(host, idle)| std::cmp::Reverse((self.outdated(host), *idle)));
-        for (host, idle) in
-            idle.into_iter().take(above_minimum.min(self.spare + self.surplus) as usize)
-        {
+        let idle_for = |host: &'a BoxRecord| Some((host, age(host.idle_since()?, fleet.now)));
+        let mut idle: Vec<_> = serving.into_iter().filter_map(idle_for).collect();
+        idle.retain(|(host, idle)| *idle >= fleet.policy.idle_for && observed.live(&host.id));
+        idle.sort_by_key(|(host, idle)| Reverse((self.outdated(host), *idle)));
+        idle.truncate(above_minimum.min(self.spare + self.surplus) as usize);
+        for (host, idle) in idle {
             self.remove(host, true, format!("it has had no job for {}", roughly(idle)));
         }
     }
@@ -112,7 +126,7 @@ impl<'a> Planner<'a> {
         for host in fresh.iter().filter(|host| host.state != BoxState::Serving) {
             self.act(Step::Mark { id: host.id.clone(), state: BoxState::Serving }, &reason);
         }
-        let (alone, fresh) = (old.len() + fresh.len() == 1, fresh.len() as u32);
+        let fresh = fresh.len() as u32;
         let draining = |host: &&BoxRecord| matches!(host.state, BoxState::Draining { .. });
         let mut underway = self.boxes().filter(draining).count() as u32;
         let (mut awaited, mut unmarked) = (0, Vec::new());
@@ -139,18 +153,24 @@ impl<'a> Planner<'a> {
             let state = BoxState::Outdated { fresh_wanted: fresh + self.coming };
             self.act(Step::Mark { id: host.id.clone(), state }, &reason);
         }
+        if self.at_maximum() && !self.stalled() {
+            self.replace_in_place(reason);
+        }
+    }
 
-        // At the maximum no successor can start first. One box goes at a time, when it is missed least.
-        let at_maximum = self.view.desired >= self.view.max && !self.stalled();
-        let quiet = self.coming == 0 && self.going.is_empty() && !self.wanted();
-        let mut old =
-            self.serving().into_iter().filter(|host| self.outdated(host)).collect::<Vec<_>>();
-        old.retain(|host| !alone || host.idle_since().is_some());
+    /// At the maximum no successor can start first. One old box goes at a time, when it is missed least.
+    fn replace_in_place(&mut self, reason: String) {
+        if self.coming > 0 || !self.going.is_empty() || self.wanted() {
+            return;
+        }
+        let mut old = self.serving();
+        let alone = old.len() == 1;
+        old.retain(|host| self.outdated(host) && (!alone || host.idle_since().is_some()));
         let next = old.into_iter().min_by_key(|host| match host.state {
             BoxState::Outdated { fresh_wanted } => (fresh_wanted, 0),
             _ => (u32::MAX, host.holders().count()),
         });
-        if let Some(host) = next.filter(|_| at_maximum && quiet) {
+        if let Some(host) = next {
             self.remove(host, false, reason);
         }
     }

@@ -68,9 +68,7 @@ pub enum Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Grow { group, desired } => {
-                write!(f, "grow {group} to {desired}")
-            }
+            Self::Grow { group, desired } => write!(f, "grow {group} to {desired}"),
             Self::Mark { id, state: BoxState::Serving } => write!(f, "keep {id}"),
             Self::Mark { id, .. } => write!(f, "start replacing {id}"),
             Self::Drain { id, .. } => write!(f, "drain {id}"),
@@ -101,6 +99,7 @@ pub struct Planner<'a> {
     pub spare: u32,
     /// Instances beyond the group's count, which it will not replace.
     pub surplus: u32,
+    /// The boxes that this plan adds, and why.
     pub growth: Vec<(u32, String)>,
 }
 
@@ -108,7 +107,10 @@ pub fn plan(observed: &Observed, watch: &Watch) -> Plan {
     let fleet = &observed.fleet;
     let mut groups: Vec<_> =
         observed.groups.iter().map(|view| Planner::new(observed, watch, view)).collect();
-    groups.iter_mut().for_each(Planner::remove_the_unfit);
+    for group in &mut groups {
+        group.await_the_booting();
+        group.remove_the_unfit();
+    }
     let mut outlooks = BTreeMap::new();
     // Heavy first: its boxes bring light slots too.
     for kind in [Kind::Heavy, Kind::Light] {
@@ -198,20 +200,24 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn remove_the_unfit(&mut self) {
-        let (observed, watch, fleet) = (self.observed, self.watch, &self.observed.fleet);
-        // An image that cannot boot or stay well would else be replaced for ever, for nobody.
-        let unwanted = !self.wanted();
+    /// Counts the instances that may still register, and terminates those that are overdue.
+    fn await_the_booting(&mut self) {
+        let (watch, fleet) = (self.watch, &self.observed.fleet);
         for (id, since) in watch.booting.iter().filter(|(id, _)| self.view.live.contains(id)) {
             let waited = age(*since, fleet.now);
             if waited < fleet.policy.boot_within {
                 self.coming += 1;
             } else {
-                let shrink = self.count_termination(unwanted);
+                // An image that cannot boot would else be replaced for ever, for nobody.
+                let shrink = self.count_termination(!self.wanted());
                 let step = Step::Discard { id: id.clone(), group: self.view.group, shrink };
                 self.act(step, format!("it has not registered in {}", roughly(waited)));
             }
         }
+    }
+
+    fn remove_the_unfit(&mut self) {
+        let (observed, watch, fleet) = (self.observed, self.watch, &self.observed.fleet);
         let mut sick = Vec::new();
         for host in self.boxes() {
             let id = host.id.clone();
@@ -238,11 +244,9 @@ impl<'a> Planner<'a> {
         // They get no job meanwhile, and a fault that they share must not restart the fleet at once.
         let at_once = fleet.policy.replace_at_once.saturating_sub(self.coming);
         for (host, complaint) in sick.into_iter().take(at_once as usize) {
-            self.remove(
-                host,
-                unwanted && host.served.is_empty(),
-                format!("unhealthy: {complaint}"),
-            );
+            // An image that is sick from birth would else be replaced for ever, for nobody.
+            let shrink = host.served.is_empty() && !self.wanted();
+            self.remove(host, shrink, format!("unhealthy: {complaint}"));
         }
     }
 }

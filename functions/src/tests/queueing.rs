@@ -189,6 +189,28 @@ async fn a_job_goes_away_only_when_no_box_comes_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_fleet_that_failed_is_tried_again_before_the_next_job_goes_away() {
+    let world = World::new();
+    let stranded = |view: JobView| matches!(view.state, JobState::Queued { stranded: true, .. });
+    world.claim("a", Heavy).await;
+    world.tick().await;
+    world.tick().await;
+    world.cancel("a").await;
+    world.tick_after(600).await;
+    assert_eq!(world.counts(), (0, 0), "its box never registered");
+
+    assert!(!stranded(world.claim("b", Heavy).await));
+    world.tick().await;
+    world.pass(2).await;
+    assert!(stranded(world.poll("b").await), "it need not wait out another boot");
+    world.cancel("b").await;
+    world.tick().await;
+    assert!(stranded(world.claim("c", Heavy).await), "nor need a job that comes during that boot");
+    world.boot().await;
+    world.start("c").await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_job_that_is_away_ends_by_its_report_or_a_cancel() {
     let world = World::new();
     world.cloud.state().heavy.max = 0;
