@@ -14,8 +14,8 @@ use crate::table::pause;
 
 /// A refusal mostly means that another dispatcher is doing the same work.
 const ROUNDS: u32 = 3;
-/// Bounds one call. Those who are left are the head of the queue, and poll.
-const MOST_GRANTS: usize = 32;
+/// The leases that one call takes back, and grants of a kind. The polls of the queue do the rest.
+const AT_ONCE: usize = 32;
 
 impl Control {
     /// For after a slot was freed. It costs one query when nobody waits, and cannot fail the call.
@@ -38,9 +38,9 @@ impl Control {
             fleet = self.fleet().await?;
         }
         for round in 0..ROUNDS {
-            if self.fill(&mut fleet, Kind::Heavy).await?
-                & self.fill(&mut fleet, Kind::Light).await?
-            {
+            let heavy_done = self.fill(&mut fleet, Kind::Heavy).await?;
+            let light_done = self.fill(&mut fleet, Kind::Light).await?;
+            if heavy_done && light_done {
                 break;
             }
             pause(round).await;
@@ -56,7 +56,7 @@ impl Control {
             let holders = host.holders().filter(|holder| holder.expired(fleet.now));
             expired.extend(holders.map(|holder| (&host.id, &holder.assignment.hold)));
         }
-        for (box_id, hold) in expired.iter().take(MOST_GRANTS) {
+        for (box_id, hold) in expired.iter().take(AT_ONCE) {
             self.evict(box_id, hold, &Release::Expired).await?;
         }
         Ok(!expired.is_empty())
@@ -68,7 +68,7 @@ impl Control {
         if free == 0 {
             return Ok(true);
         }
-        let line = fleet.line(kind).into_iter().take(free.min(MOST_GRANTS));
+        let line = fleet.line(kind).into_iter().take(free.min(AT_ONCE));
         let next: Vec<Waiter> = line.map(|turn| turn.waiter.clone()).collect();
         for waiter in next {
             let job = self.table.get::<Job>(&waiter.job).await?;

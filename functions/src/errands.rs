@@ -72,8 +72,8 @@ impl Control {
                 return Ok(false);
             };
             let stage = Stage::Away { url: url.clone().or(known.clone()), deadline };
-            if self.table.commit(&[job.replace(&Job { stage, ..(*job).clone() })]).await?.applied()
-            {
+            let kept = Job { stage, ..(*job).clone() };
+            if self.table.commit(&[job.replace(&kept)]).await?.applied() {
                 return Ok(true);
             }
         }

@@ -127,12 +127,8 @@ impl Handle for Pull {
                 attempts: job.attempts + 1,
                 ..(*job).clone()
             };
-            if control
-                .table
-                .commit(&[job.replace(&running), host.replace(&next_host)])
-                .await?
-                .applied()
-            {
+            let writes = [job.replace(&running), host.replace(&next_host)];
+            if control.table.commit(&writes).await?.applied() {
                 return Ok(assignment);
             }
         }

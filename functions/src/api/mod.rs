@@ -95,8 +95,8 @@ where
 {
     let answer = |Extension(control), Extension(identity), headers: HeaderMap, body: Bytes| async move {
         let anonymous = || Problem::new("the call has no identity", "sign it with AWS credentials");
-        let who = match Option::<Identity>::ok_or_else(identity, anonymous).and_then(Who::try_from)
-        {
+        let identity: Option<Identity> = identity;
+        let who = match identity.ok_or_else(anonymous).and_then(Who::try_from) {
             Ok(who) => who,
             Err(problem) => return refuse(StatusCode::FORBIDDEN, problem),
         };

@@ -223,8 +223,8 @@ impl Job {
                 (format!("box {box_id} was lost: {reason}"), (retry || !running).then_some(silent))
             }
         };
-        if let Some(seen) = wait_again.filter(|_| self.stop.is_none() && self.leases < MOST_LEASES)
-        {
+        let may_wait = self.stop.is_none() && self.leases < MOST_LEASES;
+        if may_wait && let Some(seen) = wait_again {
             let job = Self { stage: Stage::Queued, started_at: None, ..job };
             let waiter = job.waiter(seen);
             return Some((job, Some(waiter)));
