@@ -22,6 +22,7 @@ mod secrets;
 mod services;
 mod settings;
 mod spares;
+mod turns;
 
 use std::ffi::OsString;
 use std::path::Path;

@@ -4,12 +4,13 @@
 //! faster than that has several made at once.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
 use testbed_protocol::api::Hold;
 use testbed_protocol::{SandboxId, SlotId};
 
@@ -52,7 +53,7 @@ impl Spares {
 
     /// Starts to make the spares that `slot` lacks.
     pub fn renew(&self, slot: SlotId, spec: &SandboxSpec) {
-        let mut slots = self.slots();
+        let mut slots = self.slots.lock();
         let stock = slots.entry(slot).or_default();
         while stock.spares.len() <= stock.extra {
             let id = SandboxId::random();
@@ -69,7 +70,7 @@ impl Spares {
     /// Gives the slot's first fitting spare to the attempt at `hold`, waiting if it is still being made.
     /// Those before it are removed.
     pub async fn take(&self, hold: &Hold, spec: &SandboxSpec) -> Result<Option<Sandbox>> {
-        let first = || self.slots().get(&hold.slot)?.spares.front().cloned();
+        let first = || self.slots.lock().get(&hold.slot)?.spares.front().cloned();
         while let Some(spare) = first() {
             let late = spare.made.clone().now_or_never().is_none();
             let sandbox = if spare.spec == *spec { spare.made.clone().await } else { None };
@@ -77,7 +78,7 @@ impl Spares {
             if self.journal.take_sandbox(&spare.id, hold)? != Answer::Applied {
                 break;
             }
-            let mut slots = self.slots();
+            let mut slots = self.slots.lock();
             let stock = slots.entry(hold.slot).or_default();
             stock.spares.retain(|other| other.id != spare.id);
             if let Some(sandbox) = sandbox.filter(Sandbox::is_alive) {
@@ -99,10 +100,6 @@ impl Spares {
         self.sandboxes.destroy(id).await?;
         self.sandboxes.forget(id).await?;
         self.journal.drop_sandbox(id)
-    }
-
-    fn slots(&self) -> MutexGuard<'_, HashMap<SlotId, Stock>> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,9 +1,9 @@
 //! What an attempt has to say before its command starts.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use testbed_protocol::channel::ToCaller;
 use tokio::sync::broadcast;
 
@@ -32,7 +32,7 @@ impl News {
     }
 
     pub fn setup_output(&self, bytes: Bytes) {
-        let mut tail = self.tail.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut tail = self.tail.lock();
         tail.extend(&bytes);
         let excess = tail.len().saturating_sub(TAIL_BYTES);
         tail.drain(..excess);
@@ -41,6 +41,6 @@ impl News {
 
     /// The end of set-up's output: the log of a job that got no further.
     pub fn setup_tail(&self) -> Bytes {
-        self.tail.lock().unwrap_or_else(PoisonError::into_inner).iter().copied().collect()
+        self.tail.lock().iter().copied().collect()
     }
 }

@@ -1,9 +1,10 @@
 //! The attempts that are not done yet.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use testbed_protocol::api::{Assignment, Ending, Hold, Report};
 
 use super::{Attempt, run};
@@ -21,7 +22,7 @@ impl Attempts {
         agent: &Arc<Agent>,
         assignment: Assignment,
     ) -> Result<Option<Arc<Attempt>>> {
-        let mut attempts = self.lock();
+        let mut attempts = self.0.lock();
         if let Some(known) = attempts.get(&assignment.hold) {
             return Ok(Some(known.clone()));
         }
@@ -42,16 +43,16 @@ impl Attempts {
     /// Takes over an attempt that an earlier agent left unfinished.
     pub async fn resume(&self, agent: &Arc<Agent>, row: Row) {
         let attempt = Attempt::new(agent, row.assignment.clone());
-        self.lock().insert(attempt.hold().clone(), attempt.clone());
+        self.0.lock().insert(attempt.hold().clone(), attempt.clone());
         tokio::spawn(run::resume(agent.clone(), attempt, row).await);
     }
 
     pub fn get(&self, hold: &Hold) -> Option<Arc<Attempt>> {
-        self.lock().get(hold).cloned()
+        self.0.lock().get(hold).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<Attempt>> {
-        self.lock().values().cloned().collect()
+        self.0.lock().values().cloned().collect()
     }
 
     /// Those that had the slot before `hold`.
@@ -64,10 +65,6 @@ impl Attempts {
     }
 
     pub(super) fn remove(&self, hold: &Hold) {
-        self.lock().remove(hold);
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<Hold, Arc<Attempt>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().remove(hold);
     }
 }

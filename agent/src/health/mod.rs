@@ -6,10 +6,11 @@
 
 mod memory;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
 use testbed_protocol::api::Vitals;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
@@ -106,9 +107,9 @@ impl Health {
         // Only now: with every slot taken, running jobs may rightly use nearly all of it.
         if self.disk.is_dedicated() {
             let shortage = patiently(|| async { Memory::shortage_now() }).await;
-            self.faults().memory = shortage;
+            self.faults.lock().memory = shortage;
         }
-        self.faults().first()
+        self.faults.lock().first()
     }
 
     /// After a job's services failed to start: why the box is to blame, if it is.
@@ -119,12 +120,12 @@ impl Health {
 
     /// For a heartbeat. A full disk is reported only once a sweep has failed to mend it.
     pub fn vitals(&self) -> Vitals {
-        if self.disk.refusal().is_some() != self.faults().disk.is_some() {
+        if self.disk.refusal().is_some() != self.faults.lock().disk.is_some() {
             self.nudge.notify_one();
         }
         let memory = Memory::read().unwrap_or_default();
         Vitals {
-            unhealthy: self.faults().first(),
+            unhealthy: self.faults.lock().first(),
             disks: self.disk.usage().unwrap_or_default(),
             memory_free: memory.free,
             memory_total: memory.total,
@@ -137,7 +138,7 @@ impl Health {
         let sweeps = async {
             loop {
                 self.sweep().await;
-                self.faults().memory = None;
+                self.faults.lock().memory = None;
                 self.examine().await;
                 timeout(INTERVAL, self.nudge.notified()).await.ok();
             }
@@ -174,16 +175,16 @@ impl Health {
             None => None,
         };
         self.disk.sweep(docker.as_ref()).await;
-        self.faults().disk = self.disk.refusal();
+        self.faults.lock().disk = self.disk.refusal();
     }
 
     async fn examine(&self) {
         if self.disk.refusal().is_none() {
-            self.faults().disk = None;
+            self.faults.lock().disk = None;
         }
         if let Some(containers) = &self.containers {
             let fault = containers.docker_fault().await;
-            self.faults().docker = fault;
+            self.faults.lock().docker = fault;
         }
     }
 
@@ -200,12 +201,8 @@ impl Health {
         if let Err(error) = &probe {
             tracing::warn!("jobs that need Postgres will fail: {error:#}");
         }
-        let mut faults = self.faults();
+        let mut faults = self.faults.lock();
         faults.postgres = faults.postgres.after(&probe);
-    }
-
-    fn faults(&self) -> MutexGuard<'_, Faults> {
-        self.faults.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -9,9 +9,9 @@ mod state;
 mod tests;
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::de::DeserializeOwned;
 pub use state::{Move, Run, State};
@@ -149,7 +149,12 @@ impl Journal {
 
     pub fn has_quarantined(&self) -> Result<bool> {
         let sql = "SELECT 1 FROM attempts WHERE state = ?1 LIMIT 1";
-        Ok(self.db().query_row(sql, [json(&State::Quarantined)], |_| Ok(())).optional()?.is_some())
+        Ok(self
+            .0
+            .lock()
+            .query_row(sql, [json(&State::Quarantined)], |_| Ok(()))
+            .optional()?
+            .is_some())
     }
 
     pub fn sandboxes_of(&self, hold: &Hold) -> Result<Vec<SandboxId>> {
@@ -167,7 +172,7 @@ impl Journal {
     /// The one writer. Says whether a row changed.
     fn write(&self, name: &str, sql: &str, values: impl Params) -> Result<bool> {
         crash::point(&format!("before journal {name}"));
-        let changed = self.db().prepare_cached(sql)?.execute(values);
+        let changed = self.0.lock().prepare_cached(sql)?.execute(values);
         crash::point(&format!("after journal {name}"));
         Ok(changed.context("cannot write the journal")? > 0)
     }
@@ -180,7 +185,7 @@ impl Journal {
         let sql = format!(
             "SELECT assignment, state, run, ending FROM attempts WHERE {filter} ORDER BY slot, generation"
         );
-        let db = self.db();
+        let db = self.0.lock();
         let mut query = db.prepare_cached(&sql)?;
         let rows = query.query_and_then(values, |row| {
             Ok(Row {
@@ -194,16 +199,11 @@ impl Journal {
     }
 
     fn sandboxes(&self, filter: &str, values: impl Params) -> Result<Vec<SandboxId>> {
-        let db = self.db();
+        let db = self.0.lock();
         let mut query =
             db.prepare_cached(&format!("SELECT id FROM sandboxes WHERE {filter} ORDER BY id"))?;
         let ids = query.query_and_then(values, |row| Ok(row.get::<_, String>(0)?.try_into()?));
         ids?.collect()
-    }
-
-    fn db(&self) -> std::sync::MutexGuard<'_, Connection> {
-        // Each statement is a transaction of its own, so a panic leaves nothing half done.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -96,7 +96,7 @@ fn fixture(state: State) -> Journal {
 }
 
 fn cells(journal: &Journal) -> BTreeMap<String, Value> {
-    let (db, mut cells) = (journal.db(), BTreeMap::new());
+    let (db, mut cells) = (journal.0.lock(), BTreeMap::new());
     for (table, key) in [("attempts", "slot || '.' || generation"), ("sandboxes", "id")] {
         let mut query = db.prepare(&format!("SELECT {key}, * FROM {table}")).unwrap();
         let names: Vec<_> = query.column_names().into_iter().map(str::to_owned).collect();
@@ -296,6 +296,6 @@ fn it_opens_again_and_refuses_a_newer_format() {
     let before = journal.unfinished().unwrap();
     assert!(before[0].run.is_some() && before[0].ending.is_some());
     assert_eq!(Journal::open(&path).unwrap().unfinished().unwrap(), before);
-    journal.db().pragma_update(None, "user_version", FORMAT + 1).unwrap();
+    journal.0.lock().pragma_update(None, "user_version", FORMAT + 1).unwrap();
     assert!(Journal::open(&path).err().unwrap().to_string().contains("needs a newer testbed"));
 }

@@ -35,7 +35,7 @@ impl<R: Requester> Builder<'_, R> {
         if let Some(layer) = shelf.get(&key) {
             return Ok(layer);
         }
-        let turn = self.layers.turn(&key);
+        let turn = self.layers.turns.of(&key);
         if turn.try_lock().is_err() {
             self.requester.note(&format!("waiting for another job that is {}", recipe.title));
         }
@@ -50,13 +50,13 @@ impl<R: Requester> Builder<'_, R> {
     pub async fn optional_layer(&self, recipe: &Recipe<'_>) -> Option<Pin> {
         let key = recipe.key(&self.request);
         let failed =
-            self.layers.failures().get(&key).is_some_and(|at| at.elapsed() < RETRY_OPTIONAL);
+            self.layers.failures.lock().get(&key).is_some_and(|at| at.elapsed() < RETRY_OPTIONAL);
         let problem = match failed {
             true => format!("{} failed a moment ago", recipe.title),
             false => match self.layer(recipe).await {
                 Ok(layer) => return Some(layer),
                 Err(error) => {
-                    let mut failures = self.layers.failures();
+                    let mut failures = self.layers.failures.lock();
                     failures.retain(|_, at| at.elapsed() < RETRY_OPTIONAL);
                     failures.insert(key, Instant::now());
                     format!("{error:#}")

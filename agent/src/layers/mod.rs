@@ -20,11 +20,11 @@ mod turbo;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
 use anyhow::Result;
 use bytes::Bytes;
+use parking_lot::Mutex;
 use secrecy::SecretString;
 use testbed_protocol::{JobEnv, JobSpec, Project};
 use testbed_snapshot::Tree;
@@ -37,6 +37,7 @@ use self::store::Store;
 use self::turbo::TurboCache;
 use crate::disk::{Cache, Evictable, EvictableKind};
 use crate::sandbox::{Sandbox, SandboxSpec, Sandboxes, Step};
+use crate::turns::Turns;
 
 /// The layers, the pnpm store and the turbo cache of one box.
 pub struct Layers {
@@ -46,7 +47,7 @@ pub struct Layers {
     turbo: TurboCache,
     plans: Plans,
     /// A lock for each key that is being built.
-    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    turns: Turns,
     /// When each optional layer last failed.
     failures: Mutex<HashMap<String, Instant>>,
 }
@@ -108,7 +109,7 @@ impl Layers {
             turbo: TurboCache { folder: data.join("turbo"), owner },
             sandboxes,
             plans: Plans::default(),
-            turns: Mutex::default(),
+            turns: Turns::default(),
             failures: Mutex::default(),
         })
     }
@@ -163,18 +164,6 @@ impl Layers {
     /// The keys of the layers, the latest used first.
     pub fn keys(&self) -> Vec<String> {
         self.shelf.names_by_use()
-    }
-
-    fn turn(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(key).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(key.to_owned(), Arc::downgrade(&turn));
-        turn
-    }
-
-    fn failures(&self) -> MutexGuard<'_, HashMap<String, Instant>> {
-        self.failures.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

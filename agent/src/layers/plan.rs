@@ -2,9 +2,10 @@
 //! answers are kept, each with the part of the tree that it rests on.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use testbed_protocol::{Project, Setup};
 use testbed_snapshot::Tree;
 
@@ -60,7 +61,7 @@ impl Plans {
                 && kept.watch.digest(tree) == kept.digest
         };
         let found = {
-            let mut plans = self.kept();
+            let mut plans = self.0.lock();
             (plans.iter().position(holds))
                 .and_then(|index| plans.remove(index))
                 .map(|kept| keep(&mut plans, kept))
@@ -77,11 +78,7 @@ impl Plans {
             watch: reader.watch,
             plan: plan.into(),
         };
-        Ok(keep(&mut self.kept(), kept))
-    }
-
-    fn kept(&self) -> MutexGuard<'_, VecDeque<Kept>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        Ok(keep(&mut self.0.lock(), kept))
     }
 }
 

@@ -7,10 +7,11 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use crate::sandbox::remove_tree;
@@ -91,24 +92,24 @@ impl Shelf {
 
     /// Pins the entry, and counts that as a use.
     pub fn get(&self, name: &str) -> Option<Pin> {
-        let pin = self.entries().get(name)?.clone();
+        let pin = self.entries.lock().get(name)?.clone();
         match File::open(pin.path()) {
             // Only the order of eviction rests on the time.
             Ok(entry) => drop(entry.set_modified(SystemTime::now())),
             // In local mode the user may have cleared the folder.
-            Err(_) => return self.entries().remove(name).and(None),
+            Err(_) => return self.entries.lock().remove(name).and(None),
         }
         Some(pin)
     }
 
     /// Pins every entry, in the order of their names.
     pub fn all(&self) -> Vec<Pin> {
-        self.entries().values().cloned().collect()
+        self.entries.lock().values().cloned().collect()
     }
 
     /// Every entry's name, in order.
     pub fn names(&self) -> Vec<String> {
-        self.entries().keys().cloned().collect()
+        self.entries.lock().keys().cloned().collect()
     }
 
     /// Every entry's name, the latest used first.
@@ -120,7 +121,7 @@ impl Shelf {
 
     /// The path and the last use of each entry that nothing pins.
     pub fn idle(&self) -> Vec<(PathBuf, SystemTime)> {
-        let entries = self.entries();
+        let entries = self.entries.lock();
         let idle = entries.values().filter(|pin| pin.is_idle());
         idle.map(|pin| (pin.path().to_owned(), pin.last_used())).collect()
     }
@@ -141,7 +142,7 @@ impl Shelf {
     /// Takes all of `names` off the shelf, or none if one is pinned or gone. Their files go when the
     /// drafts are dropped.
     pub fn remove(&self, names: &[String]) -> Result<Option<Vec<Draft>>> {
-        let mut entries = self.entries();
+        let mut entries = self.entries.lock();
         let idle = |name| entries.get(name).is_some_and(Pin::is_idle);
         if !names.iter().all(idle) {
             return Ok(None);
@@ -170,12 +171,8 @@ impl Shelf {
 
     fn index(&self, path: PathBuf) -> Pin {
         let pin = Pin(Arc::new(path));
-        self.entries().insert(pin.name(), pin.clone());
+        self.entries.lock().insert(pin.name(), pin.clone());
         pin
-    }
-
-    fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Pin>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

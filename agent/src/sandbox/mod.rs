@@ -29,12 +29,11 @@ pub mod testing;
 mod tests;
 mod wire;
 
-use std::collections::HashMap;
 use std::fs::{self, DirBuilder};
 use std::net::Ipv4Addr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -52,6 +51,7 @@ pub use self::launch::{Ended, Launch, Role, Step};
 use self::link::Link;
 pub use self::process::helper_main;
 pub use self::spool::Reader;
+use crate::turns::Turns;
 
 /// The names of the two folders that every job has.
 pub const WORKSPACE: &str = "workspace";
@@ -91,7 +91,7 @@ struct Shared {
     settings: Settings,
     abilities: Abilities,
     engine: Engine,
-    turns: Mutex<HashMap<SandboxId, Weak<tokio::sync::Mutex<()>>>>,
+    turns: Turns,
     /// Each creation holds a share.
     open: Arc<RwLock<()>>,
 }
@@ -113,7 +113,7 @@ impl Sandboxes {
             engine: Engine::new(settings.clone()),
             settings,
             abilities,
-            turns: Mutex::default(),
+            turns: Turns::default(),
             open: Arc::default(),
         }))
     }
@@ -232,13 +232,6 @@ impl Sandboxes {
 
     /// Held while adding to a sandbox or removing it, so that nothing is added after the removal has looked.
     async fn turn(&self, id: &SandboxId) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = self.0.turns.lock().unwrap_or_else(PoisonError::into_inner);
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(id.clone(), Arc::downgrade(&turn));
-            turn
-        };
-        turn.lock_owned().await
+        self.0.turns.of(id.as_str()).lock_owned().await
     }
 }
