@@ -74,7 +74,8 @@ impl Folders {
 
     pub fn face(&self) -> Result<Face> {
         match fs::read(self.face_file()) {
-            Ok(saved) => Ok(serde_json::from_slice(&saved)?),
+            Ok(saved) => serde_json::from_slice(&saved)
+                .with_context(|| format!("cannot read {}", self.face_file().display())),
             Err(_) => Ok(Face { key: BoxKey::generate()?, address: None, registered: None }),
         }
     }

@@ -140,7 +140,7 @@ async fn blame(agent: &Agent, attempt: &Attempt, error: anyhow::Error) -> Ending
         Err(error) => Outcome::lost(&error),
     };
     if attempt.job.get().is_some_and(|job| job.spec.postgres) {
-        agent.health.after_service_failure().await;
+        agent.health.probe_postgres().await;
     }
     match agent.fault().await {
         Some(fault) => refused(fault, true),

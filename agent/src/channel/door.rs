@@ -14,7 +14,7 @@ use testbed_protocol::client::CallError;
 use testbed_protocol::tls::{BoxStream, TlsAcceptor};
 use testbed_protocol::{Problem, check_version, limits};
 use tokio::net::TcpStream;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::timeout;
 use tokio_util::codec::Framed;
 
@@ -97,15 +97,17 @@ async fn find_attempt(agent: &Arc<Agent>, hello: &Hello) -> Result<Arc<Attempt>,
     if hello.role == Role::Watcher {
         return Err(unknown());
     }
-    let guess = agent.door.guesses.try_acquire().ok();
-    if guess.is_none() {
+    let is_guess = agent.door.guesses.try_acquire().map(SemaphorePermit::forget).is_ok();
+    if !is_guess {
         let is_this = |lease: &Assignment| lease.hold == hello.hold && lease.ticket == ticket;
         let mut expected = agent.door.expected.subscribe();
         expected.wait_for(|leases| leases.iter().any(is_this)).await.ok();
     }
-    let spent = guess.map(tokio::sync::SemaphorePermit::forget);
     let assignment = agent.client.call(&Pull { hold: hello.hold.clone(), ticket }).await?;
-    agent.door.guesses.add_permits(spent.into_iter().len());
+    if is_guess {
+        // Only a wrong one counts.
+        agent.door.guesses.add_permits(1);
+    }
     let admitted = agent.attempts.admit(agent, assignment);
     admitted.map_err(|error| CallError::Refused(Problem::of(&error)))?.ok_or_else(unknown)
 }

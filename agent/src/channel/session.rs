@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures::{Sink, SinkExt, Stream, StreamExt};
 use testbed_protocol::channel::{Hello, Role, ToBox, ToCaller};
-use testbed_protocol::{Outcome, TerminalSize, limits, pipe};
-use tokio::sync::{broadcast, mpsc, watch};
+use testbed_protocol::{Outcome, Problem, TerminalSize, limits, pipe};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast, mpsc, watch};
 use tokio::time::{interval, timeout};
 use tokio_util::io::ReaderStream;
 
@@ -30,7 +30,7 @@ struct Session {
 /// What the owner sends that has to wait for the command.
 enum Input {
     /// With its share of the window, which is free again once the job has read it.
-    Stdin(Bytes, tokio::sync::OwnedSemaphorePermit),
+    Stdin(Bytes, OwnedSemaphorePermit),
     Close,
 }
 
@@ -99,15 +99,14 @@ impl Session {
         }
     }
 
-    fn receive_tree(&self, pipe: pipe::Pipe) {
+    fn receive_tree(&self, mut pipe: pipe::Pipe) {
         let (agent, attempt) = (self.agent.clone(), self.attempt.clone());
         tokio::task::spawn_blocking(move || {
-            let mut pipe = pipe;
             match agent.store.receive(&attempt.assignment.project, &mut pipe) {
                 Ok(tree) => drop(attempt.tree.set(Ok(Arc::new(tree)))),
                 // The caller comes back and syncs again, or the attempt is found abandoned.
                 Err(_) if pipe.is_broken() => {}
-                Err(error) => drop(attempt.tree.set(Err(testbed_protocol::Problem::of(&error)))),
+                Err(error) => drop(attempt.tree.set(Err(Problem::of(&error)))),
             }
         });
     }
@@ -119,7 +118,7 @@ impl Session {
         input: mpsc::UnboundedSender<Input>,
     ) -> Result<()> {
         let attempt = &self.attempt;
-        let window = Arc::new(tokio::sync::Semaphore::new(2 * limits::STDIN_WINDOW as usize));
+        let window = Arc::new(Semaphore::new(2 * limits::STDIN_WINDOW as usize));
         let mut stdin_open = true;
         while let Some(frame) = timeout(limits::CHANNEL_SILENCE, frames.next()).await? {
             match (frame?, self.hello.role) {

@@ -112,12 +112,6 @@ impl Health {
         self.faults.lock().first()
     }
 
-    /// After a job's services failed to start: why the box is to blame, if it is.
-    pub async fn after_service_failure(&self) -> Option<String> {
-        self.probe_postgres().await;
-        self.before_job().await
-    }
-
     /// For a heartbeat. A full disk is reported only once a sweep has failed to mend it.
     pub fn vitals(&self) -> Vitals {
         if self.disk.refusal().is_some() != self.faults.lock().disk.is_some() {
@@ -188,7 +182,8 @@ impl Health {
         }
     }
 
-    async fn probe_postgres(&self) {
+    /// Finds out whether Postgres still starts here, for [`Self::before_job`] to report.
+    pub async fn probe_postgres(&self) {
         let Some(containers) = &self.containers else {
             return;
         };

@@ -29,7 +29,7 @@ impl TurboCache {
         let cache = self.folder.join(name_for(&scope));
         fs::create_dir_all(&cache)?;
         give(&cache, self.owner)?;
-        sandbox.bind(MOUNT, &cache, false)?;
+        sandbox.bind(MOUNT, &cache)?;
         Ok(sandbox.inside(MOUNT))
     }
 

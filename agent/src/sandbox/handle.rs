@@ -129,12 +129,12 @@ impl Sandbox {
     }
 
     /// Shows a folder of the box as `name`; see [`Sandboxes::can_bind`]. Where the agent may not mount, a host
-    /// job gets a link, which cannot be read-only.
-    pub fn bind(&self, name: &str, source: &Path, read_only: bool) -> Result<()> {
+    /// job gets a link.
+    pub fn bind(&self, name: &str, source: &Path) -> Result<()> {
         let target = self.outside(name);
         if self.sandboxes.can_mount() {
             make_folder(&target)?;
-            mounts::bind(source, &target, read_only)
+            mounts::bind(source, &target)
                 .with_context(|| format!("cannot mount {}", source.display()))
         } else if self.container().is_none() {
             Ok(symlink(source, target)?)

@@ -27,7 +27,7 @@ pub fn share(view: &Path) -> Result<()> {
 /// Shows `upper` over `lowers`, the topmost first, at `target`.
 pub fn overlay(lowers: &[PathBuf], upper: &Path, work: &Path, target: &Path) -> Result<()> {
     if lowers.is_empty() {
-        return bind(upper, target, false);
+        return bind(upper, target);
     }
     make_folder(work)?;
     // Named by descriptor, paths need no escaping and always fit in the one page that options may take.
@@ -47,16 +47,14 @@ pub fn overlay(lowers: &[PathBuf], upper: &Path, work: &Path, target: &Path) -> 
 }
 
 /// The flags are set before the mount is attached: a later remount would not reach the sandbox's copy.
-pub fn bind(source: &Path, target: &Path, read_only: bool) -> Result<()> {
+pub fn bind(source: &Path, target: &Path) -> Result<()> {
     let tree = mount::open_tree(
         CWD,
         source,
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
     )?;
     let attributes = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_NOSUID
-            | libc::MOUNT_ATTR_NODEV
-            | if read_only { libc::MOUNT_ATTR_RDONLY } else { 0 },
+        attr_set: libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV,
         attr_clr: 0,
         propagation: MountPropagationFlags::PRIVATE.bits().into(),
         userns_fd: 0,
@@ -109,7 +107,7 @@ fn try_mounts(view: &Path, files: &Path) -> Result<()> {
     let [lower, upper, work] = ["lower", "upper", "work"].map(|name| files.join(name));
     let [bound, merged] = ["bound", "merged"].map(|name| view.join(name));
     [files, &lower, &upper, &bound, &merged].into_iter().try_for_each(make_folder)?;
-    bind(&lower, &bound, true)?;
+    bind(&lower, &bound)?;
     overlay(&[lower], &upper, &work, &merged)?;
     // On some file systems an overlay mounts, but read-only.
     Ok(make_folder(&merged.join("written"))?)

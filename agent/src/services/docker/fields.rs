@@ -37,6 +37,11 @@ impl Fields {
         names.iter().filter_map(|name| self.0.remove_entry(*name)).collect()
     }
 
+    /// Drops fields that testbed sets itself, or that mean nothing to Docker.
+    pub fn ignore(&mut self, names: &[&str]) {
+        self.0.retain(|name, _| !names.contains(&name.as_str()));
+    }
+
     /// Drops a field if it asks for what it would get anyway.
     pub fn default_is(&mut self, name: &str, default: impl Into<Value>) {
         if self.0.get(name) == Some(&default.into()) {

@@ -76,7 +76,7 @@ impl Policy {
         body["HostConfig"] = ours;
 
         // dockerode repeats the query in the body.
-        config.keep(&["name", "platform"]);
+        config.ignore(&["name", "platform"]);
         [config, host, networking].into_iter().try_for_each(Fields::finish)?;
         Ok(NewContainer { body, volumes, networks })
     }
@@ -90,7 +90,7 @@ impl Policy {
         ours["CgroupParent"] = json!(self.site.cgroup_parent);
         ours["LogConfig"] =
             json!({ "Type": "json-file", "Config": { "max-size": "16m", "max-file": "2" } });
-        host.keep(&[
+        host.ignore(&[
             "LogConfig",
             "MemoryReservation",
             "MemorySwap",

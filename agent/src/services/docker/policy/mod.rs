@@ -25,7 +25,6 @@ const EXEC: &[&str] = &[
 pub struct Policy {
     pub site: Site,
     gateway: Ipv4Addr,
-
     /// Goes before each name that the job chooses, so that two jobs can both have a `db`.
     prefix: String,
     labels: BTreeMap<String, String>,
@@ -94,11 +93,10 @@ impl Policy {
             .finish()
             .map_err(|_| Refusal::forbidden("IPAM", "the box chooses each network's addresses"))?;
         network.default_is("Driver", "bridge");
-        network.keep(&["Attachable", "CheckDuplicate", "EnableIPv4", "Internal"]);
+        network.ignore(&["Attachable", "CheckDuplicate", "EnableIPv4", "Internal"]);
         network.finish()?;
-        // Internal, so that each container's way out, and its ports, stay on the job's network.
-
         let options = bridge_options(&self.labels[BOX_LABEL], &name);
+        // Internal, so that each container's way out, and its ports, stay on the job's network.
         Ok(
             json!({ "Name": name, "Labels": labels, "Internal": true, "CheckDuplicate": true, "Options": options }),
         )
