@@ -173,7 +173,7 @@ impl Cache for Layers {
         let store =
             self.store.idle_since().map(|since| (self.store.shelf().folder().to_owned(), since));
         let layers = self.shelf.idle().into_iter().map(of(EvictableKind::Built));
-        let turbo = self.turbo.entries()?.into_iter().map(of(EvictableKind::TaskCache));
+        let turbo = self.turbo.entries().map(of(EvictableKind::TaskCache));
         Ok(layers.chain(store.map(of(EvictableKind::Fetched))).chain(turbo).collect())
     }
 

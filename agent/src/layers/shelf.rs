@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -77,11 +78,16 @@ impl Drop for Draft {
 impl Shelf {
     pub fn open(folder: PathBuf) -> Result<Self> {
         let shelf = Self { folder, entries: Mutex::default(), runtime: Handle::current() };
-        for leftover in children(&shelf.folder.join(SCRATCH))? {
-            drop(Draft(leftover, shelf.runtime.clone()));
+        let list = |name| {
+            let folder = shelf.folder.join(name);
+            let listed = fs::create_dir_all(&folder).and_then(|()| folder.read_dir());
+            listed.with_context(|| format!("cannot list {}", folder.display()))
+        };
+        for leftover in list(SCRATCH)? {
+            drop(Draft(leftover?.path(), shelf.runtime.clone()));
         }
-        for path in children(&shelf.folder.join(ENTRIES))? {
-            shelf.index(path);
+        for entry in list(ENTRIES)? {
+            shelf.index(entry?.path());
         }
         Ok(shelf)
     }
@@ -93,11 +99,13 @@ impl Shelf {
     /// Pins the entry, and counts that as a use.
     pub fn get(&self, name: &str) -> Option<Pin> {
         let pin = self.entries.lock().get(name)?.clone();
-        match File::open(pin.path()) {
-            // Only the order of eviction rests on the time.
-            Ok(entry) => drop(entry.set_modified(SystemTime::now())),
-            // In local mode the user may have cleared the folder.
-            Err(_) => return self.entries.lock().remove(name).and(None),
+        // Only the order of eviction rests on the time.
+        let touched =
+            File::open(pin.path()).and_then(|entry| entry.set_modified(SystemTime::now()));
+        // In local mode the user may have cleared the folder.
+        if touched.is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            self.entries.lock().remove(name);
+            return None;
         }
         Some(pin)
     }
@@ -147,8 +155,12 @@ impl Shelf {
         if !names.iter().all(idle) {
             return Ok(None);
         }
-        let pins = names.iter().filter_map(|name| entries.remove(name));
-        pins.map(|pin| self.take_out(pin.path()).map(Some)).collect()
+        let mut drafts = Vec::new();
+        for name in names {
+            drafts.push(self.take_out(entries[name].path())?);
+            entries.remove(name);
+        }
+        Ok(Some(drafts))
     }
 
     /// As [`Self::remove`], and blocks until the space is free.
@@ -162,11 +174,14 @@ impl Shelf {
         Ok(true)
     }
 
+    /// Makes nothing new, because the disk may have no room or no inode left.
     fn take_out(&self, entry: &Path) -> Result<Draft> {
-        let draft = self.draft()?;
-        fs::rename(entry, draft.path())
-            .with_context(|| format!("cannot remove {}", entry.display()))?;
-        Ok(draft)
+        let aside = self.folder.join(SCRATCH).join(format!("{:x}", fastrand::u128(..)));
+        if entry.try_exists()? {
+            fs::rename(entry, &aside)
+                .with_context(|| format!("cannot remove {}", entry.display()))?;
+        }
+        Ok(Draft(aside, self.runtime.clone()))
     }
 
     fn index(&self, path: PathBuf) -> Pin {
@@ -174,16 +189,6 @@ impl Shelf {
         self.entries.lock().insert(pin.name(), pin.clone());
         pin
     }
-}
-
-/// What `folder` holds. It is made if it is missing.
-pub fn children(folder: &Path) -> Result<Vec<PathBuf>> {
-    let list = || -> std::io::Result<_> {
-        fs::create_dir_all(folder)?;
-        let children = fs::read_dir(folder)?;
-        children.map(|child| Ok(child?.path())).collect()
-    };
-    list().with_context(|| format!("cannot list {}", folder.display()))
 }
 
 #[cfg(test)]
@@ -210,6 +215,20 @@ mod tests {
         drop(pin);
         assert!(shelf.remove(&shelf.names()).unwrap().is_some());
         assert!(!idle.exists() && shelf.get("a").is_none());
+    }
+
+    #[tokio::test]
+    async fn an_entry_that_could_not_be_removed_stays_on_the_shelf() {
+        let folder = tempfile::tempdir().unwrap();
+        let shelf = Shelf::open(folder.path().into()).unwrap();
+        let entry = put(&shelf, "a").path().to_owned();
+        fs::remove_dir(folder.path().join(SCRATCH)).unwrap();
+        assert!(shelf.remove(&shelf.names()).is_err());
+        assert_eq!(shelf.names(), ["a"]);
+
+        fs::create_dir(folder.path().join(SCRATCH)).unwrap();
+        assert!(shelf.remove(&shelf.names()).unwrap().is_some());
+        assert!(!entry.exists());
     }
 
     #[tokio::test]

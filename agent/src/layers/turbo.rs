@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Result;
+use walkdir::WalkDir;
 
 use super::Request;
 use super::node::pins;
 use super::recipe::name_for;
-use super::shelf::children;
 use crate::sandbox::{give, remove_tree};
 
 const MOUNT: &str = "turbo";
@@ -35,17 +35,13 @@ impl TurboCache {
 
     /// Every entry of every project, with its last use. None is ever pinned: to turbo, an entry
     /// that vanishes is a miss.
-    pub fn entries(&self) -> Result<Vec<(PathBuf, SystemTime)>> {
-        let mut entries = Vec::new();
-        for cache in children(&self.folder)? {
-            // A job may take away its own right to list the folder.
-            let paths = children(&cache).unwrap_or_default();
-            entries.extend(paths.into_iter().filter_map(|path| {
-                let status = path.symlink_metadata().ok()?;
-                Some((path, status.modified().ok()?.max(status.accessed().ok()?)))
-            }));
-        }
-        Ok(entries)
+    pub fn entries(&self) -> impl Iterator<Item = (PathBuf, SystemTime)> {
+        // Jobs remove entries meanwhile, and may take away the right to list them.
+        let entries = WalkDir::new(&self.folder).min_depth(2).max_depth(2).into_iter().flatten();
+        entries.filter_map(|entry| {
+            let status = entry.metadata().ok()?;
+            Some((entry.into_path(), status.modified().ok()?.max(status.accessed().ok()?)))
+        })
     }
 
     pub fn evict(&self, entry: &Path) -> Result<bool> {
