@@ -42,24 +42,14 @@ impl Cgroup {
         set("pids", "pids.max", limits::PROCESSES).context("cannot limit the job's processes")
     }
 
-    /// How many processes the kernel has killed for memory in the containers below, or here if there are none.
-    /// A container that asked for a lower limit of its own says nothing about the job's.
-    pub fn oom_kills(&self) -> u64 {
-        let (limit_file, kills_file) = match self.is_version_2() {
-            true => ("memory.max", "memory.events"),
-            false => ("memory.limit_in_bytes", "memory.oom_control"),
-        };
-        let limit = |group: &Path| {
-            let text = fs::read_to_string(group.join(limit_file)).unwrap_or_default();
-            text.trim().parse().unwrap_or(u64::MAX)
-        };
-        let kills = |group: &Path| oom_kills_in(&group.join(kills_file));
+    /// The counts so far, for the containers below, or for this group if there are none.
+    pub fn shortages(&self) -> Shortages {
         let folder = self.folder("memory");
-        let sharing = subfolders(&folder).filter(|group| limit(group) >= limit(&folder));
-        sharing
-            .map(|group| kills(&group))
-            .reduce(u64::saturating_add)
-            .unwrap_or_else(|| kills(&folder))
+        if self.is_version_2() {
+            Shortages::in_version_2(&folder)
+        } else {
+            Shortages::in_version_1(&folder)
+        }
     }
 
     /// Removes a group whose containers are gone. Docker makes a parent group, but never removes it.
@@ -90,6 +80,65 @@ impl Cgroup {
     }
 }
 
+/// How often memory has run out. The kernel counts a kill alike whether a limit was reached or the whole
+/// machine had none left, so only the other two counts tell which.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shortages {
+    kills: u64,
+    at_jobs_limit: u64,
+    /// Also at the lower limit that one of the job's containers asked for.
+    at_any_limit: u64,
+}
+
+/// Whose memory had run out when the kernel killed one of a job's processes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Exhausted {
+    Job,
+    Machine,
+}
+
+impl Shortages {
+    pub fn since(self, before: Self) -> Option<Exhausted> {
+        if self.kills <= before.kills {
+            None
+        } else if self.at_jobs_limit > before.at_jobs_limit {
+            Some(Exhausted::Job)
+        } else {
+            (self.at_any_limit == before.at_any_limit).then_some(Exhausted::Machine)
+        }
+    }
+
+    /// `memory.events` includes the groups below, even those that have gone with their containers.
+    fn in_version_2(group: &Path) -> Self {
+        let sharing = sharing_limit(group, "memory.max").chain([group.to_owned()]);
+        Self {
+            kills: counter(group, "memory.events", "oom_kill"),
+            at_jobs_limit: sharing.map(|group| counter(&group, "memory.events.local", "oom")).sum(),
+            at_any_limit: counter(group, "memory.events", "oom"),
+        }
+    }
+
+    /// This version counts only kills. They are taken to be at the limit if the group has ever come near it.
+    fn in_version_1(group: &Path) -> Self {
+        const LIMIT: &str = "memory.limit_in_bytes";
+        let sharing = sharing_limit(group, LIMIT).chain([group.to_owned()]);
+        let kills = sharing.map(|group| counter(&group, "memory.oom_control", "oom_kill")).sum();
+        let peaks = ["memory.max_usage_in_bytes", "memory.memsw.max_usage_in_bytes"];
+        let peak = peaks.into_iter().filter_map(|file| number(group, file)).max();
+        let came_near =
+            peak.zip(number(group, LIMIT)).is_none_or(|(peak, limit)| peak + limits::MIB >= limit);
+        let at_limit = if came_near { kills } else { 0 };
+        Self { kills, at_jobs_limit: at_limit, at_any_limit: at_limit }
+    }
+}
+
+/// The groups below that have no lower limit of their own.
+fn sharing_limit(group: &Path, file: &'static str) -> impl Iterator<Item = PathBuf> {
+    let limit = move |group: &Path| number(group, file).unwrap_or(u64::MAX);
+    let shared = limit(group);
+    subfolders(group).filter(move |below| limit(below) >= shared)
+}
+
 /// Reads `/proc/PID/cgroup`. A machine with both versions counts memory in version 1.
 fn memory_group(listing: &str) -> Option<&str> {
     let group_with = |wanted| {
@@ -101,9 +150,14 @@ fn memory_group(listing: &str) -> Option<&str> {
     group_with("memory").or_else(|| group_with(""))
 }
 
-fn oom_kills_in(file: &Path) -> u64 {
-    let counters = fs::read_to_string(file).unwrap_or_default();
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+fn number(group: &Path, file: &str) -> Option<u64> {
+    fs::read_to_string(group.join(file)).ok()?.trim().parse().ok()
+}
+
+fn counter(group: &Path, file: &str, name: &str) -> u64 {
+    let counters = fs::read_to_string(group.join(file)).unwrap_or_default();
+    let value = |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
+    counters.lines().find_map(value).unwrap_or(0)
 }
 
 fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -136,29 +190,58 @@ mod tests {
         );
     }
 
-    #[test]
-    fn version_1_counts_the_containers_that_share_the_limit() {
-        let (_root, group) = hierarchy(&[
-            ("memory/job/memory.oom_control", "oom_kill_disable 1\noom_kill 0\n"),
-            ("memory/job/a/memory.oom_control", "oom_kill 2\n"),
-            ("memory/job/b/memory.oom_control", "oom_kill 1\n"),
-            ("memory/job/memory.limit_in_bytes", "8192\n"),
-            ("memory/job/a/memory.limit_in_bytes", "8192\n"),
-            ("memory/job/small/memory.limit_in_bytes", "4096\n"),
-            ("memory/job/small/memory.oom_control", "oom_kill 9\n"),
-        ]);
-        assert_eq!(group.oom_kills(), 3);
+    fn exhausted(files: &[(&str, &str)]) -> Option<Exhausted> {
+        let (_root, group) = hierarchy(files);
+        assert_eq!(group.shortages().since(group.shortages()), None);
+        group.shortages().since(Shortages::default())
     }
 
     #[test]
-    fn version_2_counts_each_kill_once_and_allows_no_swap() {
-        let (root, group) = hierarchy(&[
-            ("cgroup.controllers", "memory pids"),
-            ("job/memory.events", "oom 7\noom_kill 2\noom_group_kill 0\n"),
-            ("job/memory.swap.max", "max"),
-            ("job/a/memory.events", "oom_kill 2\n"),
-        ]);
-        assert_eq!(group.oom_kills(), 2);
+    fn version_1_tells_the_jobs_limit_from_a_lower_one_and_from_the_machines() {
+        let after_kill_in = |container: &str, peak| {
+            exhausted(&[
+                ("memory/job/memory.oom_control", "oom_kill_disable 1\noom_kill 0\n"),
+                ("memory/job/memory.limit_in_bytes", "8000000\n"),
+                ("memory/job/memory.max_usage_in_bytes", peak),
+                ("memory/job/main/memory.limit_in_bytes", "8000000\n"),
+                ("memory/job/small/memory.limit_in_bytes", "4000000\n"),
+                (&format!("memory/job/{container}/memory.oom_control"), "oom_kill 1\n"),
+            ])
+        };
+        assert_eq!(after_kill_in("main", "7990000\n"), Some(Exhausted::Job));
+        assert_eq!(after_kill_in("main", "5000000\n"), Some(Exhausted::Machine));
+        assert_eq!(after_kill_in("small", "7990000\n"), None);
+    }
+
+    #[test]
+    fn version_2_tells_the_jobs_limit_from_a_lower_one_and_from_the_machines() {
+        let (at_limit, at_none) = ("max 9\noom 1\noom_kill 1\n", "max 9\noom 0\noom_kill 1\n");
+        for (in_all, group, its_own, expected) in [
+            (at_limit, "job/main", at_limit, Some(Exhausted::Job)),
+            // The victim's container has ended, and its group is gone.
+            (at_limit, "job", "oom 1\noom_kill 0\n", Some(Exhausted::Job)),
+            (at_limit, "job/small", at_limit, None),
+            // So has one with a lower limit.
+            (at_limit, "job", "oom 0\noom_kill 0\n", None),
+            (at_none, "job/main", at_none, Some(Exhausted::Machine)),
+            ("oom 1\noom_kill 0\n", "job", "oom 1\noom_kill 0\n", None),
+        ] {
+            let found = exhausted(&[
+                ("cgroup.controllers", "memory pids"),
+                ("job/memory.max", "8192\n"),
+                ("job/main/memory.max", "8192\n"),
+                ("job/small/memory.max", "4096\n"),
+                ("job/memory.events", in_all),
+                (&format!("{group}/memory.events.local"), its_own),
+            ]);
+            assert_eq!(found, expected, "{in_all:?}, of which {group} has {its_own:?}");
+        }
+    }
+
+    #[test]
+    fn version_2_allows_no_swap() {
+        let (root, group) =
+            hierarchy(&[("cgroup.controllers", "memory pids"), ("job/memory.swap.max", "max")]);
         group.limit(4096).unwrap();
         let read = |file| fs::read_to_string(root.path().join("job").join(file)).unwrap();
         assert_eq!([read("memory.max"), read("memory.swap.max")], ["4096", "0"]);

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::outcome::{StepEnd, judge};
 use super::pipes::{Input, Source};
 use super::{Command, Supervisor};
-use crate::sandbox::cgroup::Cgroup;
+use crate::sandbox::cgroup::{Cgroup, Shortages};
 use crate::sandbox::init::{Order, Program, Report, SupervisorEnds, Wiring};
 use crate::sandbox::spool::{Bounds, Writer};
 use crate::sandbox::wire::Wire;
@@ -95,7 +95,7 @@ impl Job {
     }
 
     async fn run_step(&mut self, step: &Step, launch: &Launch) -> Result<StepEnd> {
-        let oom_kills = self.oom_kills();
+        let shortages = self.shortages();
         self.order(Order::Run(program(step, launch))).await?;
         let mut deadline = Instant::now() + step.timeout;
         // Why the step is being stopped. The first reason stands, and the deadline is then the grace period's.
@@ -129,7 +129,7 @@ impl Job {
         Ok(match status {
             _ if let Some(reason) = stopping => reason,
             Some(0) => StepEnd::Exited(0),
-            _ if self.oom_kills() > oom_kills => StepEnd::OutOfMemory,
+            _ if let Some(whose) = self.shortages().since(shortages) => StepEnd::OutOfMemory(whose),
             Some(code) => StepEnd::Exited(code),
             None => bail!(INIT_DIED),
         })
@@ -192,8 +192,8 @@ impl Job {
         })
     }
 
-    fn oom_kills(&self) -> u64 {
-        self.cgroup.as_ref().map_or(0, Cgroup::oom_kills)
+    fn shortages(&self) -> Shortages {
+        self.cgroup.as_ref().map(Cgroup::shortages).unwrap_or_default()
     }
 }
 

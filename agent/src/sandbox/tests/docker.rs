@@ -119,7 +119,8 @@ async fn what_carries_the_label_shares_the_limit_and_goes_with_the_sandbox() {
         .await
         .unwrap();
     docker.start_container(&name, None).await.unwrap();
-    until(|| cgroup::Cgroup::at(container.cgroup_parent.as_ref().unwrap()).oom_kills() > 0).await;
+    let group = cgroup::Cgroup::at(container.cgroup_parent.as_ref().unwrap());
+    until(|| group.shortages().since(Default::default()).is_some()).await;
     sandbox.close_stdin().await.unwrap();
     assert_eq!(finish(&sandbox).await.outcome.name(), "out_of_memory");
 
