@@ -54,3 +54,11 @@ fn an_image_without_docker_says_so() {
     let ran = World::new().shell(&["--image", "acme/job:1"], "echo ran").output();
     assert_eq!(ran.exits(125).says("Docker does not answer").stdout, "");
 }
+
+#[test]
+fn a_job_does_not_inherit_a_low_limit_on_open_files() {
+    let script = "ulimit -Sn 512; exec testbed run -q -- sh -c 'ulimit -Sn; ulimit -Hn'";
+    let limits = World::new().program("sh").args(["-c", script]).output().ok();
+    let limits: Vec<u64> = limits.lines().map(|limit| limit.parse().unwrap()).collect();
+    assert_eq!(limits[0], limits[1].min(1 << 20));
+}

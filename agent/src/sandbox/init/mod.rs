@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use rustix::fs::Mode;
-use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
+use rustix::process::{self, DumpableBehavior, Pid, Resource, Rlimit, Signal, WaitOptions};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -25,6 +25,8 @@ use super::wire::Wire;
 
 /// In the sandbox's view, where the init starts. The supervisor removes it after the one connection.
 pub const SOCKET: &str = ".init";
+/// Not the hard limit, which may be a billion: some programs visit every possible descriptor.
+const OPEN_FILES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -73,11 +75,20 @@ pub fn main(fixed_path: Option<PathBuf>) -> Result<()> {
     // The job has the same user, and must not trace this process or take its descriptors.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     process::umask(Mode::from_raw_mode(0o022));
+    allow_open_files();
 
     let socket = UnixStream::connect(SOCKET).context("cannot reach the supervisor")?;
     let streams = JobEnds::open(&socket)?;
     socket.set_nonblocking(true)?;
     serve(socket, streams)
+}
+
+/// From Docker 29 a container starts with a soft limit of 1,024, which large builds and browsers pass.
+fn allow_open_files() {
+    let limit = process::getrlimit(Resource::Nofile);
+    let allowed = limit.maximum.unwrap_or(u64::MAX).min(OPEN_FILES);
+    let current = limit.current.map(|current| current.max(allowed));
+    process::setrlimit(Resource::Nofile, Rlimit { current, ..limit }).ok();
 }
 
 #[tokio::main(flavor = "current_thread")]
