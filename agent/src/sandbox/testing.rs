@@ -4,7 +4,9 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use serde_json::{Value, json};
 use testbed_protocol::SandboxId;
+use tokio::net::UnixListener;
 
 use super::{Sandboxes, Settings};
 
@@ -35,6 +37,29 @@ pub fn settings(dir: &Path) -> Settings {
 /// Sandboxes under `dir`. A test must destroy those that it creates.
 pub async fn sandboxes(dir: &Path) -> Sandboxes {
     Sandboxes::open(settings(dir)).await.unwrap()
+}
+
+/// Sandboxes under `dir` whose Docker is `answer`, which is given each request as `METHOD /path?query`.
+pub async fn with_fake_docker(
+    dir: &Path,
+    answer: impl Fn(&str) -> (u16, Value) + Clone + Send + Sync + 'static,
+) -> Sandboxes {
+    let engine = axum::Router::new().fallback(async move |method: http::Method, uri: http::Uri| {
+        let url = reqwest::Url::parse(&format!("http://docker{}", uri.path_and_query().unwrap()))
+            .unwrap();
+        let query: Vec<_> =
+            url.query_pairs().map(|(key, value)| format!("{key}={value}")).collect();
+        let path = url.path().trim_start_matches("/v1.41");
+        let (status, body) = match path.ends_with("/version") {
+            true => (200, json!({ "ApiVersion": "1.41" })),
+            false => answer(format!("{method} {path}?{}", query.join("&")).trim_end_matches('?')),
+        };
+        (http::StatusCode::from_u16(status).unwrap(), axum::Json(body))
+    });
+    let socket = dir.join("docker.sock");
+    tokio::spawn(axum::serve(UnixListener::bind(&socket).unwrap(), engine).into_future());
+    let docker_host = Some(format!("unix://{}", socket.display()));
+    Sandboxes::open(Settings { docker_host, ..settings(dir) }).await.unwrap()
 }
 
 /// As [`sandboxes`], on a machine that allows neither mounts nor namespaces.

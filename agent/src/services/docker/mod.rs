@@ -11,6 +11,8 @@ mod objects;
 mod policy;
 mod refusal;
 mod route;
+#[cfg(test)]
+mod tests;
 
 use std::convert::Infallible;
 use std::fs::{self, File, Permissions};

@@ -95,7 +95,15 @@ impl Proxy {
         .await?;
         for (network, endpoint) in networks {
             let body = json!({ "Container": created["Id"], "EndpointConfig": endpoint });
-            self.engine.post(&format!("/networks/{network}/connect"), &body).await?;
+            if let Err(refusal) =
+                self.engine.post(&format!("/networks/{network}/connect"), &body).await
+            {
+                // The client never learns the id, and its next try would find the name taken.
+                let path =
+                    format!("/containers/{}?v=1", created["Id"].as_str().unwrap_or_default());
+                engine::send(self.engine.request(Method::DELETE, &path)).await.ok();
+                return Err(refusal);
+            }
         }
         Ok(created)
     }
