@@ -18,7 +18,7 @@ use tokio::sync::SetOnce;
 
 use crate::attempt::Attempts;
 use crate::channel::{self, Door};
-use crate::disk::{Cache, Guard};
+use crate::disk::{Cache, Guard, OwnDocker};
 use crate::folders::{Folders, PID_FILE};
 use crate::health::{Containers, Health};
 use crate::journal::Journal;
@@ -227,5 +227,6 @@ pub fn health(
         postgres_image: settings.postgres_image.clone(),
         prober: id.to_string(),
     });
-    Health::new(Guard::new(settings.disk_scope(), caches), containers)
+    let guard = Guard::new(settings.disk_scope(), caches, OwnDocker::of(settings, sandboxes));
+    Health::new(guard, containers)
 }

@@ -3,28 +3,26 @@
 //! It deletes no file itself. Each cache names what it can spare, and checks again under its own
 //! lock before it removes it, so nothing in use is ever touched.
 
+mod docker;
 mod measure;
 mod plan;
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use bollard::Docker;
-use bollard::query_parameters::{PruneContainersOptionsBuilder, PruneImagesOptions};
 use testbed_protocol::api::DiskUse;
 use testbed_snapshot::Store;
 pub use testbed_snapshot::{Evictable, EvictableKind};
 use tokio::sync::Mutex;
 
-use plan::Reason;
+pub use self::docker::OwnDocker;
+use self::plan::Reason;
 
 /// A removal can unpin others, as a seed does its content, so a sweep looks again.
 const PASSES: usize = 3;
-const PRUNE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Whatever keeps files that the box could do without. Both calls block.
 pub trait Cache: Send + Sync {
@@ -55,14 +53,21 @@ pub enum Scope {
 pub struct Guard {
     scope: Scope,
     caches: Vec<Arc<dyn Cache>>,
+    docker: Option<Arc<OwnDocker>>,
     /// The size of a budgeted folder. Walking it is too slow to do before each job.
     spent: AtomicU64,
     sweeping: Mutex<()>,
 }
 
 impl Guard {
-    pub fn new(scope: Scope, caches: Vec<Arc<dyn Cache>>) -> Arc<Self> {
-        Arc::new(Self { scope, caches, spent: AtomicU64::new(0), sweeping: Mutex::new(()) })
+    pub fn new(
+        scope: Scope,
+        mut caches: Vec<Arc<dyn Cache>>,
+        docker: Option<OwnDocker>,
+    ) -> Arc<Self> {
+        let docker = docker.map(Arc::new);
+        caches.extend(docker.clone().map(|images| images as Arc<dyn Cache>));
+        Arc::new(Self { scope, caches, docker, spent: AtomicU64::new(0), sweeping: Mutex::new(()) })
     }
 
     /// Whether the machine is testbed's alone.
@@ -99,20 +104,16 @@ impl Guard {
     }
 
     /// Measures, and makes room if it must. A step that fails does not stop the others.
-    pub async fn sweep(self: &Arc<Self>, docker: Option<&Docker>) {
+    pub async fn sweep(self: &Arc<Self>) {
         let _alone = self.sweeping.lock().await;
-        if let Some(docker) = docker
-            && self.is_dedicated()
+        if let Some(docker) = &self.docker
             && self.usage().is_ok_and(|disks| disks.iter().any(plan::needs_cleaning))
         {
-            prune(docker).await;
+            docker.prune().await.inspect_err(warn).ok();
         }
         let guard = self.clone();
-        logged(
-            tokio::task::spawn_blocking(move || guard.shrink_caches())
-                .await
-                .context("the sweep failed"),
-        );
+        let shrunk = tokio::task::spawn_blocking(move || guard.shrink_caches()).await;
+        shrunk.context("the sweep failed").inspect_err(warn).ok();
     }
 
     fn shrink_caches(&self) {
@@ -129,7 +130,7 @@ impl Guard {
     /// Returns whether it removed anything.
     fn pass(&self) -> bool {
         let listed = self.caches.iter().flat_map(|cache| {
-            logged(cache.evictable()).into_iter().flatten().map(move |item| (cache, item))
+            cache.evictable().inspect_err(warn).into_iter().flatten().map(move |item| (cache, item))
         });
         let (owners, items): (Vec<_>, Vec<_>) = listed.unzip();
         let size = |item: &Evictable| measure::folder(&item.path);
@@ -142,7 +143,7 @@ impl Guard {
             // A cache may give up only a part of an item.
             let counted = || if self.is_dedicated() { 0 } else { size(item) };
             let before = counted();
-            if logged(owners[index].evict(item)) == Some(true) {
+            if owners[index].evict(item).inspect_err(warn).unwrap_or(false) {
                 tracing::info!(path = %item.path.display(), ?reason, "removed to make room");
                 let spent = self.spent.load(Ordering::Relaxed) + counted();
                 self.spent.store(spent.saturating_sub(before), Ordering::Relaxed);
@@ -153,25 +154,8 @@ impl Guard {
     }
 }
 
-/// Removes stopped containers and dangling images. A sandbox's containers, which its job may
-/// start again, are left for the sandbox's own clean-up.
-async fn prune(docker: &Docker) {
-    let docker = docker.clone().with_timeout(PRUNE_TIMEOUT);
-    let unowned = HashMap::from([("label!", vec![crate::sandbox::BOX_LABEL])]);
-    let unowned = PruneContainersOptionsBuilder::new().filters(&unowned).build();
-    logged(
-        docker.prune_containers(Some(unowned)).await.context("cannot remove stopped containers"),
-    );
-    logged(
-        docker
-            .prune_images(None::<PruneImagesOptions>)
-            .await
-            .context("cannot remove dangling images"),
-    );
-}
-
-fn logged<T>(result: Result<T>) -> Option<T> {
-    result.inspect_err(|error| tracing::warn!("disk guard: {error:#}")).ok()
+fn warn(error: &anyhow::Error) {
+    tracing::warn!("disk guard: {error:#}");
 }
 
 #[cfg(test)]

@@ -1,9 +1,13 @@
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
+use clap::Parser;
+use serde_json::json;
 use testbed_protocol::limits::MIB;
 
 use super::*;
+use crate::sandbox::testing;
 
 /// Files named for their age in hours.
 struct Files(PathBuf);
@@ -36,41 +40,20 @@ impl Cache for Files {
 /// What is left of 1 MiB files after a sweep.
 async fn swept(budget: u64, files: &[u64]) -> Vec<u64> {
     let folder = tempfile::tempdir().unwrap();
-    let noise: Vec<u8> = (0..MIB).map(|_| fastrand::u8(..)).collect();
+    let mut noise = vec![0; MIB as usize];
+    fastrand::fill(&mut noise);
     for age in files {
         let path = folder.path().join(age.to_string());
         fs::write(&path, &noise).unwrap();
     }
     let scope = Scope::Budget { folder: folder.path().into(), bytes: budget * MIB };
-    let guard = Guard::new(scope, vec![Arc::new(Files(folder.path().into()))]);
-    guard.sweep(None).await;
+    let guard = Guard::new(scope, vec![Arc::new(Files(folder.path().into()))], None);
+    guard.sweep().await;
     assert_eq!(guard.refusal(), None);
     let left = ages(folder.path());
-    guard.sweep(None).await;
+    guard.sweep().await;
     assert_eq!(ages(folder.path()), left, "a second sweep finds nothing to do");
     left
-}
-
-#[tokio::test]
-async fn pruning_spares_the_containers_of_sandboxes_and_tagged_images() {
-    let folder = tempfile::tempdir().unwrap();
-    let socket = folder.path().join("s");
-    let (seen, mut requests) = tokio::sync::mpsc::unbounded_channel();
-    let engine = axum::Router::new().fallback(async move |uri: http::Uri| {
-        let url = reqwest::Url::parse("http://docker").unwrap().join(&uri.to_string()).unwrap();
-        let filters = url.query_pairs().find(|(key, _)| key == "filters");
-        let object = url.path().rsplit('/').nth(1).unwrap().to_owned();
-        seen.send((object, filters.map(|(_, value)| value.into_owned()))).unwrap();
-        "{}"
-    });
-    tokio::spawn(
-        axum::serve(tokio::net::UnixListener::bind(&socket).unwrap(), engine).into_future(),
-    );
-
-    prune(&Docker::connect_with_host(&format!("unix://{}", socket.display())).unwrap()).await;
-    let unowned = r#"{"label!":["testbed.box"]}"#;
-    assert_eq!(requests.try_recv(), Ok(("containers".into(), Some(unowned.into()))));
-    assert_eq!(requests.try_recv(), Ok(("images".into(), None)));
 }
 
 #[tokio::test]
@@ -92,4 +75,79 @@ async fn all_the_stale_go_once_cleaning_starts() {
 async fn what_is_in_use_or_cannot_be_removed_is_passed_over() {
     assert_eq!(swept(5, &[1, 2, 98, 99]).await, [1, 98, 99]);
     assert_eq!(swept(1, &[1, 98, 99]).await, [98, 99]);
+}
+
+/// What a sweep of a full disk changes in Docker, for an agent with these further flags.
+async fn swept_docker(flags: &[&str]) -> Vec<String> {
+    let dir = tempfile::tempdir().unwrap();
+    let (sender, changes) = std::sync::mpsc::channel();
+    let images = Arc::new(parking_lot::Mutex::new(vec!["baked:1".to_owned()]));
+    let docker = move |request: &str| {
+        let inspected =
+            request.strip_prefix("GET /images/").and_then(|it| it.strip_suffix("/json"));
+        if let Some(name) = inspected {
+            // Those that differ only in their tags are one image.
+            let id = name.split(':').next();
+            let status = if images.lock().iter().any(|it| it == name) { 200 } else { 404 };
+            return (status, json!({ "Id": id, "message": "" }));
+        }
+        if let Some(query) = request.strip_prefix("POST /images/create?fromImage=") {
+            images.lock().extend(query.split('&').next().map(str::to_owned));
+            return (200, json!({}));
+        }
+        if request.starts_with("GET /containers/json?all=true") {
+            return (200, json!([{ "ImageID": "running" }]));
+        }
+        sender.send(request.to_owned()).unwrap();
+        (200, if request.starts_with("DELETE") { json!([]) } else { json!({}) })
+    };
+    let sandboxes = testing::with_fake_docker(dir.path(), docker).await;
+
+    let newest_first = [
+        "new:1",
+        "acme/old:1",
+        "used-again:1",
+        "running:1",
+        "job:1",
+        "job:alias",
+        "db:1",
+        "baked:1",
+    ];
+    for image in newest_first {
+        sandboxes.image_digest(image).await.unwrap();
+    }
+    for mark in fs::read_dir(dir.path().join("jobs/.pulled")).unwrap().flatten() {
+        let rank = newest_first.iter().position(|it| mark.file_name() == *it.replace('/', "+"));
+        let used = SystemTime::now() - Duration::from_hours(1 + rank.unwrap() as u64);
+        fs::File::open(mark.path()).unwrap().set_modified(used).unwrap();
+    }
+    sandboxes.image_digest("used-again:1").await.unwrap();
+
+    let flags = [&["run", "--image=job:1", "--postgres-image=db:1"], flags].concat();
+    let crate::Verb::Run(settings) = crate::Verb::parse_from(flags) else { unreachable!() };
+    fs::write(dir.path().join("ballast"), "more than the budget").unwrap();
+    let full = Scope::Budget { folder: dir.path().into(), bytes: 1 };
+    let guard = Guard::new(full, Vec::new(), OwnDocker::of(&settings, &sandboxes));
+    // A volume is known to be full before the sweep has measured anything.
+    guard.spent.store(1, Ordering::Relaxed);
+    guard.sweep().await;
+    changes.try_iter().collect()
+}
+
+#[tokio::test]
+async fn pulled_images_go_oldest_first_but_not_the_boxs_own_nor_those_in_use() {
+    assert_eq!(
+        swept_docker(&[]).await,
+        [
+            r#"POST /containers/prune?filters={"label!":["testbed.box"]}"#,
+            "POST /images/prune",
+            "DELETE /images/acme/old:1",
+            "DELETE /images/new:1",
+        ]
+    );
+}
+
+#[tokio::test]
+async fn local_mode_takes_nothing_from_the_users_docker() {
+    assert_eq!(swept_docker(&["--socket=api.sock", "--box-id=heavy-1"]).await, [""; 0]);
 }

@@ -164,11 +164,7 @@ impl Health {
     }
 
     async fn sweep(&self) {
-        let docker = match &self.containers {
-            Some(containers) => containers.sandboxes.docker().await.ok(),
-            None => None,
-        };
-        self.disk.sweep(docker.as_ref()).await;
+        self.disk.sweep().await;
         self.faults.lock().disk = self.disk.refusal();
     }
 

@@ -43,7 +43,9 @@ use tokio::sync::{OwnedMutexGuard, RwLock};
 
 use self::abilities::Abilities;
 use self::docker::Engine;
-pub use self::docker::{BOX_LABEL, Container, bridge_options, change};
+pub use self::docker::{
+    BOX_LABEL, Container, Pulled, bridge_options, change, has_status, is_image, is_name,
+};
 pub use self::files::{give, remove_tree};
 use self::folder::{Folder, Manifest, Phase, Runtime};
 pub use self::handle::Sandbox;
@@ -149,6 +151,10 @@ impl Sandboxes {
 
     pub fn docker_socket(&self) -> Result<PathBuf> {
         self.0.engine.socket()
+    }
+
+    pub fn pulled(&self) -> &Pulled {
+        &self.0.engine.pulled
     }
 
     /// The id of an image's content. Pulls the image if the box lacks it.

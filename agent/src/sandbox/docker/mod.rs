@@ -4,26 +4,26 @@
 
 mod boot;
 mod container;
+mod image;
 mod labelled;
 mod network;
+mod pulled;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bollard::Docker;
 use bollard::errors::Error;
 use bollard::models::SystemInfoCgroupDriverEnum;
-use bollard::query_parameters::{CreateImageOptions, InspectImageOptions};
-use futures::TryStreamExt;
-use serde::{Deserialize, Serialize};
 use testbed_protocol::Problem;
 use tokio::sync::OnceCell;
-use tokio::time::timeout;
 
 pub use self::container::{Container, Start};
+use self::image::Image;
+pub use self::image::{is_image, is_name};
 pub use self::labelled::BOX_LABEL;
 pub use self::network::bridge_options;
+pub use self::pulled::Pulled;
 use super::Settings;
 use crate::crash;
 
@@ -33,7 +33,6 @@ pub const VIEW: &str = "/testbed";
 pub const USER: &str = "testbed";
 
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
-const PULL_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 
 /// Every Docker call that changes something goes through here, so that tests can stop the agent on both sides of it.
 pub async fn change<T>(name: &str, call: impl Future<Output = T>) -> T {
@@ -43,14 +42,8 @@ pub async fn change<T>(name: &str, call: impl Future<Output = T>) -> T {
     answer
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Image {
-    pub digest: String,
-    /// Its own variables, as `NAME=VALUE`.
-    pub env: Vec<String>,
-}
-
 pub struct Engine {
+    pub pulled: Pulled,
     settings: Settings,
     client: OnceCell<Docker>,
     prepared: OnceCell<Prepared>,
@@ -66,7 +59,8 @@ struct Prepared {
 
 impl Engine {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, client: OnceCell::new(), prepared: OnceCell::new() }
+        let pulled = Pulled::new(settings.dir.join(".pulled"));
+        Self { pulled, settings, client: OnceCell::new(), prepared: OnceCell::new() }
     }
 
     /// The engine must be on this machine, since it mounts the sandboxes' folders.
@@ -117,64 +111,8 @@ impl Engine {
     fn boot_folder(&self) -> PathBuf {
         self.settings.dir.join(".boot")
     }
-
-    pub async fn image(&self, image: &str) -> Result<Image> {
-        let docker = self.client().await?;
-        let unusable = |cause: String| {
-            Problem::new(
-                format!("cannot get the image {image:?}: {cause}"),
-                "check its name, and that the box may pull it",
-            )
-        };
-        let allowed =
-            |character: char| character.is_ascii_alphanumeric() || "._-/:@".contains(character);
-        if !image.starts_with(|first: char| first.is_ascii_alphanumeric())
-            || !image.chars().all(allowed)
-            || image.contains("..")
-        {
-            return Err(unusable("that is not an image's name".into()).into());
-        }
-        let inspect = || docker.inspect_image(image, None::<InspectImageOptions>);
-        let found = match inspect().await {
-            Err(error) if has_status(&error, 404) => {
-                let options =
-                    CreateImageOptions { from_image: Some(with_tag(image)), ..Default::default() };
-                let pull = docker
-                    .create_image(Some(options), None, None)
-                    .try_for_each(|_| async { Ok(()) });
-                let pulled = change("pull", timeout(PULL_TIMEOUT, pull)).await;
-                pulled
-                    .map_err(|_| unusable("the pull took too long".into()))?
-                    .map_err(|error| unusable(error.to_string()))?;
-                inspect().await
-            }
-            found => found,
-        };
-        let found = found.map_err(|error| unusable(error.to_string()))?;
-        Ok(Image {
-            digest: found.id.context("Docker gave an image no id")?,
-            env: found.config.and_then(|config| config.env).unwrap_or_default(),
-        })
-    }
 }
 
-/// Asked for a bare name, Docker pulls every tag.
-fn with_tag(image: &str) -> String {
-    let name = image.rsplit('/').next().unwrap_or(image);
-    if name.contains(':') { image.into() } else { format!("{image}:latest") }
-}
-
-fn has_status(error: &Error, status: u16) -> bool {
+pub fn has_status(error: &Error, status: u16) -> bool {
     matches!(error, Error::DockerResponseServerError { status_code, .. } if *status_code == status)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_pull_names_one_tag() {
-        assert_eq!(super::with_tag("host:5000/job"), "host:5000/job:latest");
-        for whole in ["job:1", "acme/job@sha256:00"] {
-            assert_eq!(super::with_tag(whole), whole);
-        }
-    }
 }

@@ -155,12 +155,14 @@ impl Proxy {
     ) -> Result<Response> {
         let (repository, tag) = (&route.query["fromImage"], &route.query["tag"]);
         let image = format!("{repository}{}{tag}", if tag.contains(':') { '@' } else { ':' });
+        self.pulled.note_use(&image).await;
         match self.engine.get(&format!("/images/{image}/json")).await {
             Ok(_) => Ok(self.reply(
                 StatusCode::OK,
                 &json!({ "status": format!("Status: the box already has {image}") }),
             )),
             Err(refusal) if refusal.is_not_found() => {
+                self.pulled.note_pull(&image);
                 let credentials = request.headers().get(REGISTRY_AUTH).into_iter();
                 relay(credentials.fold(onward, |onward, value| onward.header(REGISTRY_AUTH, value)))
                     .await

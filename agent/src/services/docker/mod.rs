@@ -33,7 +33,7 @@ use tokio::sync::Semaphore;
 
 use super::gate::Gate;
 use super::site::Site;
-use crate::sandbox::Sandboxes;
+use crate::sandbox::{Pulled, Sandboxes};
 use engine::Engine;
 use policy::Policy;
 
@@ -45,6 +45,7 @@ struct Proxy {
     engine: Engine,
     gate: Gate,
     policy: Policy,
+    pulled: Pulled,
 }
 
 /// Serves [`SOCKET`] in `folder` until the gate closes. Returns where ports are published.
@@ -67,10 +68,8 @@ pub async fn serve(
 
     let listener =
         listen(folder, sandboxes.owner()).context("cannot make the job's Docker socket")?;
-    gate.spawn(accept(
-        listener,
-        Arc::new(Proxy { engine, gate: gate.clone(), policy: Policy::new(site, gateway) }),
-    ));
+    let (policy, pulled) = (Policy::new(site, gateway), sandboxes.pulled().clone());
+    gate.spawn(accept(listener, Arc::new(Proxy { engine, gate: gate.clone(), policy, pulled })));
     Ok(gateway)
 }
 

@@ -7,7 +7,8 @@ use testbed_protocol::limits;
 use super::Proxy;
 use super::engine;
 use super::refusal::{Refusal, Result};
-use super::route::{Object, Route, is_image};
+use super::route::{Object, Route};
+use crate::sandbox::is_image;
 
 impl Object {
     fn word(self) -> &'static str {
@@ -69,6 +70,7 @@ impl Proxy {
     }
 
     async fn create_container(&self, route: Route, mut request: Value) -> Result<Value> {
+        self.pulled.note_use(request["Image"].as_str().unwrap_or_default()).await;
         if request["HostConfig"]["PublishAllPorts"] == true {
             self.expose_image_ports(&mut request).await?;
         }

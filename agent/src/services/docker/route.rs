@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use http::{Method, Uri};
 
 use super::refusal::{Refusal, Result};
+use crate::sandbox::{is_image, is_name};
 
 /// What a job can create and own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,16 +151,6 @@ fn capture(pattern: &str, path: &str) -> Option<String> {
     // Docker itself puts a slash before a container's name.
     let name = name.trim_start_matches('/');
     is_name(name).then(|| name.to_owned())
-}
-
-/// Docker's rule for names. It leaves nothing that could change the meaning of a path.
-pub fn is_name(text: &str) -> bool {
-    text.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
-}
-
-pub fn is_image(text: &str) -> bool {
-    text.split(['/', ':', '@']).all(is_name)
 }
 
 pub const SHARED_IMAGES: &str = "the box's images are shared, so a job may only pull and run them";

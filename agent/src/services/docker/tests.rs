@@ -1,6 +1,7 @@
 //! What the proxy asks of Docker, where a real engine cannot be made to give the answer.
 
 use std::sync::mpsc::{Receiver, channel};
+use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -13,7 +14,7 @@ struct Rig {
     client: Engine,
     /// The requests to Docker that change something.
     changes: Receiver<String>,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 impl Rig {
@@ -49,7 +50,7 @@ impl Rig {
         };
         let folder = dir.path().join("job");
         serve(&sandboxes, site, &Gate::default(), &folder).await.unwrap();
-        Self { client: Engine::at(&folder.join(SOCKET)).unwrap(), changes, _dir: dir }
+        Self { client: Engine::at(&folder.join(SOCKET)).unwrap(), changes, dir }
     }
 }
 
@@ -67,4 +68,17 @@ async fn a_container_that_cannot_join_its_network_is_removed() {
             "DELETE /containers/c1?v=1"
         ]
     );
+}
+
+#[tokio::test]
+async fn what_a_job_pulls_and_runs_is_noted_for_the_disk_guard() {
+    let rig = Rig::new().await;
+    rig.client
+        .post("/images/create?fromImage=docker.io/library/redis", &Value::Null)
+        .await
+        .unwrap();
+    let mark = File::open(rig.dir.path().join("jobs/.pulled/redis:latest")).unwrap();
+    mark.set_modified(UNIX_EPOCH).unwrap();
+    rig.client.post("/containers/create", &json!({ "Image": "redis" })).await.unwrap();
+    assert_ne!(mark.metadata().unwrap().modified().unwrap(), UNIX_EPOCH);
 }

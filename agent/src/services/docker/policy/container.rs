@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::{Policy, endpoint};
+use crate::sandbox::is_name;
 use crate::services::docker::fields::Fields;
 use crate::services::docker::refusal::{Refusal, Result};
-use crate::services::docker::route::is_name;
 
 const HOST_PATHS: &str =
     "a job cannot mount the box's paths; copy the files in, or use a named volume";

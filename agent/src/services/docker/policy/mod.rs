@@ -7,10 +7,10 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-use crate::sandbox::{BOX_LABEL, bridge_options};
+use crate::sandbox::{BOX_LABEL, bridge_options, is_image, is_name};
 use crate::services::docker::fields::Fields;
 use crate::services::docker::refusal::{Refusal, Result};
-use crate::services::docker::route::{SHARED_IMAGES, is_image, is_name};
+use crate::services::docker::route::SHARED_IMAGES;
 use crate::services::site::Site;
 
 /// Marks what the job made itself. Its own container and its Postgres lack it, so it cannot see them.
