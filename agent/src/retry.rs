@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use testbed_protocol::backoff::Backoff;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// About 25 s in all: enough for Docker to restart.
 const BRIEF_TRIES: u32 = 9;
 
@@ -14,25 +14,24 @@ pub async fn forever<T, F>(what: &str, mut action: impl FnMut() -> F) -> T
 where
     F: Future<Output = Result<T>>,
 {
+    let mut backoff = Backoff::doubling(FIRST_PAUSE);
     loop {
-        if let Ok(done) = briefly(what, &mut action).await {
-            return done;
+        match action().await {
+            Ok(done) => return done,
+            Err(error) => tracing::warn!("cannot {what} yet: {error:#}"),
         }
+        backoff.pause().await;
     }
 }
 
-pub async fn briefly<T, F>(what: &str, mut action: impl FnMut() -> F) -> Result<T>
+pub async fn briefly<T, F>(what: &str, action: impl FnMut() -> F) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {
-    let mut pause = FIRST_PAUSE;
-    for _ in 1..BRIEF_TRIES {
-        match action().await {
-            Err(error) => tracing::warn!("cannot {what} yet: {error:#}"),
-            done => return done,
-        }
-        tokio::time::sleep(pause).await;
-        pause = LONGEST_PAUSE.min(2 * pause);
-    }
-    action().await.inspect_err(|error| tracing::error!("cannot {what}: {error:#}"))
+    let again = |error: &anyhow::Error| {
+        tracing::warn!("cannot {what} yet: {error:#}");
+        true
+    };
+    let done = Backoff::doubling(FIRST_PAUSE).retry(BRIEF_TRIES, action, again).await;
+    done.inspect_err(|error| tracing::error!("cannot {what}: {error:#}"))
 }

@@ -9,10 +9,12 @@ use testbed_protocol::SandboxId;
 
 use super::folder::Runtime;
 use super::{BOX_LABEL, Sandboxes, link, mounts, remove_tree};
+use crate::retry;
 
 impl Sandboxes {
     /// Removes a sandbox's processes, containers, networks, volumes, mounts and files, but for its output and
     /// outcome. Works on any part of one, works twice, and tries every part even if one fails.
+    /// Worth repeating: Docker refuses a removal while it works on another request for the same object.
     pub async fn destroy(&self, id: &SandboxId) -> Result<()> {
         let _turn = self.turn(id).await;
         let folder = self.folder(id);
@@ -63,13 +65,17 @@ impl Sandboxes {
         }
         let whole = listed.is_ok();
         let remove = async |id| {
-            self.destroy(id).await.or_else(|error| if whole { Err(error) } else { Ok(()) })?;
+            if whole {
+                retry::briefly("remove a sandbox", || self.destroy(id)).await?;
+            } else {
+                self.destroy(id).await.ok();
+            }
             self.forget(id).await
         };
         let ids = listed.or_else(|_| self.folders())?;
         join_all(ids.iter().map(remove)).await.into_iter().collect::<Result<()>>()?;
         if whole {
-            self.0.engine.purge().await?;
+            retry::briefly("remove what the box left", || self.0.engine.purge()).await?;
         }
         Ok(())
     }

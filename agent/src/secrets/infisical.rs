@@ -13,16 +13,31 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::json;
 use testbed_protocol::api::{Grant, Infisical};
 use testbed_protocol::aws::Identity;
+use testbed_protocol::backoff::Backoff;
 use testbed_protocol::client::http_client;
 use testbed_protocol::{Problem, limits};
 
 use super::variables::Listing;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(300), Duration::from_millis(1500)];
+const TRIES: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(600);
 /// Each secret comes with its comment, tags and ids.
 const REPLY_BYTES: usize = 32 * limits::SECRET_BYTES;
 const WHO_AM_I: &str = "Action=GetCallerIdentity&Version=2011-06-15";
+
+#[derive(Debug, thiserror::Error)]
+#[error("{status}{said}")]
+struct Refused {
+    status: StatusCode,
+    said: String,
+}
+
+impl Refused {
+    fn may_pass(&self) -> bool {
+        self.status.is_server_error() || self.status == StatusCode::TOO_MANY_REQUESTS
+    }
+}
 
 pub struct Session {
     http: reqwest::Client,
@@ -94,34 +109,24 @@ async fn signed_headers(identity: &Identity) -> Result<String> {
 }
 
 async fn call<Reply: DeserializeOwned>(request: RequestBuilder) -> Result<Reply> {
-    let mut pauses = RETRY_PAUSES.iter();
-    let (status, body) = loop {
-        let answer = send(request.try_clone().context("the request is not valid")?).await;
-        let is_final = answer.as_ref().is_ok_and(|(status, _)| {
-            !status.is_server_error() && *status != StatusCode::TOO_MANY_REQUESTS
-        });
-        match pauses.next() {
-            Some(pause) if !is_final => {
-                tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64())).await
-            }
-            _ => break answer?,
-        }
-    };
-    if !status.is_success() {
-        let said =
-            serde_json::from_slice::<Problem>(&body).map(|said| format!(": {}", said.message));
-        return Err(anyhow!("{status}{}", said.unwrap_or_default()));
-    }
+    let once = || async { send(request.try_clone().context("the request is not valid")?).await };
+    let may_pass = |error: &anyhow::Error| error.downcast_ref().is_none_or(Refused::may_pass);
+    let body = Backoff::doubling(FIRST_PAUSE).retry(TRIES, once, may_pass).await?;
     // The parser's own message may quote the body.
     serde_json::from_slice(&body).map_err(|_| anyhow!("the answer is not Infisical's"))
 }
 
-async fn send(request: RequestBuilder) -> Result<(StatusCode, Vec<u8>)> {
+async fn send(request: RequestBuilder) -> Result<Vec<u8>> {
     let mut response = request.send().await.map_err(reqwest::Error::without_url)?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend(&chunk);
         ensure!(body.len() <= REPLY_BYTES, "the answer is over {REPLY_BYTES} bytes");
     }
-    Ok((response.status(), body))
+    let status = response.status();
+    if status.is_success() {
+        return Ok(body);
+    }
+    let said = serde_json::from_slice::<Problem>(&body).map(|said| format!(": {said}"));
+    Err(Refused { status, said: said.unwrap_or_default() }.into())
 }

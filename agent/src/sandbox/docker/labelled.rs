@@ -1,7 +1,6 @@
 //! Finds and removes what Docker holds for a sandbox. Labels are all that it needs, so it works after any crash.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bollard::Docker;
@@ -18,10 +17,6 @@ use crate::sandbox::cgroup::Cgroup;
 
 pub const BOX_LABEL: &str = "testbed.box";
 const SANDBOX_LABEL: &str = "testbed.sandbox";
-
-/// Docker may still be working on a request of an agent that has died, and refuses a removal meanwhile.
-const REMOVAL_TRIES: u32 = 6;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
 type Labels = HashMap<String, String>;
 
@@ -46,26 +41,13 @@ const KINDS: [Kind; 3] = [Kind::Container, Kind::Network, Kind::Volume];
 impl Kind {
     /// The id and labels of each that has all of `labels`.
     async fn find(self, docker: &Docker, labels: &Labels) -> Result<Vec<(String, Labels)>, Error> {
-        let filters = Some(
-            [(
-                "label".into(),
-                labels.iter().map(|(name, value)| format!("{name}={value}")).collect(),
-            )]
-            .into(),
-        );
+        let terms = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let filters = Some(HashMap::from([("label".into(), terms)]));
         Ok(match self {
             Self::Container => {
-                let found = docker
-                    .list_containers(Some(ListContainersOptions {
-                        all: true,
-                        filters,
-                        ..Default::default()
-                    }))
-                    .await?;
-                found
-                    .into_iter()
-                    .filter_map(|container| container.id.zip(container.labels))
-                    .collect()
+                let options = ListContainersOptions { all: true, filters, ..Default::default() };
+                let found = docker.list_containers(Some(options)).await?;
+                found.into_iter().filter_map(|found| found.id.zip(found.labels)).collect()
             }
             Self::Network => {
                 let found = docker.list_networks(Some(ListNetworksOptions { filters })).await?;
@@ -133,21 +115,11 @@ impl Engine {
         let Some(docker) = self.client_if_relevant().await? else {
             return Ok(());
         };
-        let mut tries = 1;
-        loop {
-            let mut removed = Ok(());
-            for kind in KINDS {
-                removed = removed.and(kind.remove_all(docker, &labels).await);
-            }
-            match removed {
-                Ok(()) => return Ok(()),
-                Err(Error::DockerResponseServerError { .. }) if tries < REMOVAL_TRIES => {
-                    tokio::time::sleep(FIRST_PAUSE * (1 << tries)).await
-                }
-                Err(error) => return Err(error.into()),
-            }
-            tries += 1;
+        let mut removed = Ok(());
+        for kind in KINDS {
+            removed = removed.and(kind.remove_all(docker, &labels).await);
         }
+        Ok(removed?)
     }
 
     /// A box that has never made a container needs no Docker, and asks only one that it was pointed at.
