@@ -8,12 +8,15 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::{World, lab, wait_for, wait_until};
 
-pub struct LocalBox(pub PathBuf);
+/// A box's folder and id.
+pub struct LocalBox(pub PathBuf, String);
 
 pub fn boxes(world: &World) -> Vec<LocalBox> {
     let places = fs::read_dir(world.home().join("local/boxes")).unwrap();
     let places = places.map(|place| place.unwrap().path());
-    places.filter(|place| place.join("id").exists()).map(LocalBox).collect()
+    let found =
+        |place: PathBuf| Some(LocalBox(place.clone(), fs::read_to_string(place.join("id")).ok()?));
+    places.filter_map(found).collect()
 }
 
 /// Starts a fleet of one box, which no second one will join.
@@ -44,7 +47,7 @@ pub fn memory_kib(pid: Pid, field: &str) -> u64 {
 
 impl LocalBox {
     pub fn id(&self) -> String {
-        fs::read_to_string(self.0.join("id")).unwrap()
+        self.1.clone()
     }
 
     pub fn pid_file(&self) -> PathBuf {

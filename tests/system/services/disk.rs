@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use serde_json::Value;
 
-use super::boxes;
+use crate::lifecycle::probe::boxes;
 use crate::support::{World, wait_until};
 
 const MIB: u64 = 1 << 20;
@@ -55,10 +55,13 @@ impl Cramped {
         report["box"].clone()
     }
 
+    fn has_box(&self, id: &Value) -> bool {
+        boxes(&self.world).iter().any(|host| host.id() == *id)
+    }
+
     fn wait_until_replaced(&self, sick: &Value, why: &str) {
-        wait_until("the box to go", || !boxes(&self.world).contains(sick));
-        let decisions = self.world.status()["decisions"].to_string();
-        assert!(decisions.contains(why), "{decisions}");
+        wait_until("the box to go", || !self.has_box(sick));
+        wait_until(why, || self.world.status()["decisions"].to_string().contains(why));
     }
 }
 
@@ -121,7 +124,7 @@ fn from_85_percent_the_caller_lands_on_another_box_and_a_running_job_finishes() 
 
     cramped.fill_to(90);
     assert_ne!(cramped.run("true"), sick);
-    assert!(boxes(&cramped.world).contains(&sick));
+    assert!(cramped.has_box(&sick));
     gate.open();
     assert_eq!(running.finish().ok(), "up\nA shop.\n");
     cramped.wait_until_replaced(&sick, "% of its space");
@@ -157,7 +160,6 @@ fn a_job_that_fills_the_disk_ends_clearly_and_the_next_one_runs() {
 #[test]
 fn local_mode_keeps_to_its_budget_and_still_takes_jobs() {
     let world = World::new();
-
     leave_unused_content(&world, 2);
     let data = world.home().join("local/boxes/heavy-0/data");
     let has_big_file = || {

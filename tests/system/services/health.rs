@@ -1,32 +1,32 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use super::boxes;
+use crate::lifecycle::probe::{LocalBox, boxes, one_box};
 use crate::support::{World, lab, wait_until};
 
 /// A world whose boxes look after themselves as they do on EC2.
-fn dedicated(world: &World, postgres_image: &str) {
+fn dedicated(world: &World, postgres_image: &str) -> LocalBox {
     let volume = world.path("volume");
     world.settings(&format!(
         "volume = '{}'\npostgres_image = '{postgres_image}'\ntick = '200ms'",
         volume.display()
     ));
-    world.up(&["--image", lab::BUSYBOX, "--heavy", "1:1", "--light", "0:0"]);
+    one_box(world, &["--image", lab::BUSYBOX])
 }
 
 #[test]
 #[ignore = "needs Docker: cargo xtask test-full"]
 fn a_postgres_image_that_never_worked_fails_its_jobs_and_replaces_no_box() {
     let world = World::in_lab();
-    dedicated(&world, lab::BUSYBOX);
+    let id = dedicated(&world, lab::BUSYBOX).id();
     let (ran, failed) = world.reported(&["--postgres"], "true");
     ran.exits(125).says("Postgres");
     assert_eq!(failed["outcome"], "setup_failed");
 
     let (ran, passed) = world.reported(&[], "true");
     ran.ok();
-    assert_eq!(passed["box"], failed["box"]);
-    assert_eq!(boxes(&world), [passed["box"].clone()]);
+    assert_eq!([&failed["box"], &passed["box"]], [id.as_str(); 2]);
+    assert_eq!(Vec::from_iter(boxes(&world).iter().map(LocalBox::id)), [id]);
 }
 
 #[test]

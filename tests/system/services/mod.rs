@@ -46,9 +46,3 @@ fn wait_until_gone(world: &World, sandbox: &str) {
         !all.any(|entry| entry.file_name().to_string_lossy().contains(sandbox))
     });
 }
-
-/// The ids of the fleet's boxes.
-fn boxes(world: &World) -> Vec<serde_json::Value> {
-    let status = world.status();
-    status["boxes"].as_array().unwrap().iter().map(|one| one["box_id"].clone()).collect()
-}

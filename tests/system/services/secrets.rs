@@ -3,7 +3,8 @@ use std::fs;
 use rustix::process::Signal;
 
 use super::infisical::{self, Infisical};
-use super::{PRINT_SANDBOX, boxes, docker_objects, wait_until_gone};
+use super::{PRINT_SANDBOX, docker_objects, wait_until_gone};
+use crate::lifecycle::probe::boxes;
 use crate::support::{World, lab, wait_until};
 
 /// Grants `app` and `db` to every project, and `deploy` to another project only.
@@ -117,7 +118,7 @@ fn infisical_being_down_fails_only_the_jobs_that_need_it() {
 
     let (ran, report) = world.reported(&[], "true");
     ran.ok();
-    assert!(before.contains(&report["box"]));
+    assert!(before.iter().any(|host| host.id() == report["box"]));
     assert_eq!(world.status()["boxes"][0]["vitals"]["unhealthy"], serde_json::Value::Null);
 }
 
