@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use secrecy::SecretString;
-use testbed_protocol::{FLEET_VARIABLE, limits};
+use testbed_protocol::{FLEET_VARIABLE, Problem, limits};
 use testbed_snapshot::Tree;
 use tokio::time::timeout;
 
@@ -93,7 +93,14 @@ impl Preparation<'_> {
 
     async fn tree(&self) -> Result<Arc<Tree>> {
         let synced = timeout(limits::SYNC_TIMEOUT, self.attempt.tree.wait()).await;
-        Ok(synced.context("the sync passed its time limit")?.clone()?)
+        let too_slow = |_| {
+            let limit = humantime::format_duration(limits::SYNC_TIMEOUT);
+            Problem::new(
+                format!("the worktree did not reach the box in {limit}"),
+                "check your network, and see what is sent with `testbed sync --dry-run`",
+            )
+        };
+        Ok(synced.map_err(too_slow)?.clone()?)
     }
 
     /// The slot's spare if it fits, and else a new one.

@@ -24,7 +24,7 @@ impl Memory {
         Self::read()?.shortage()
     }
 
-    /// The slots' limits leave room for the system, so this happens only if something has leaked.
+    /// Asked while a slot is free, so a shortage means that something has leaked.
     fn shortage(&self) -> Option<String> {
         const FLOOR_MIB: u64 = 512;
         let free = self.free >> 20;

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use tempfile::TempDir;
-use testbed_protocol::limits::GIB;
+use testbed_protocol::limits::{GIB, LOCKFILE_BYTES};
 use testbed_protocol::{Outcome, Output, SandboxId, Setup};
 use testbed_snapshot::{ScanOptions, Worktree};
 
@@ -149,6 +149,15 @@ async fn the_pinned_package_manager_chooses_the_lockfile() {
         source.write("package.json", &format!(r#"{{"packageManager": "{pin}"}}"#));
         assert_eq!(lockfiles(), lockfile);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lockfile_that_is_too_large_is_refused_with_the_limit() {
+    let source = Source::new(&[("package.json", "{}")]);
+    fs::File::create(source.path("pnpm-lock.yaml")).unwrap().set_len(LOCKFILE_BYTES + 1).unwrap();
+    let plan = Plans::default().get(&"shop".parse().unwrap(), &Setup::default(), &source.tree());
+    let error = plan.unwrap_err().to_string();
+    assert!(error.starts_with("pnpm-lock.yaml passes the limit of 64 MiB"), "{error}");
 }
 
 /// A box whose agent may not mount, and stands in for its attempts.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::sandbox::testing;
+use crate::sandbox::{BOX_LABEL, testing};
 
 struct Rig {
     /// The job's end of its socket.
@@ -18,12 +18,13 @@ struct Rig {
 }
 
 impl Rig {
-    /// A Docker that has no image, and refuses to connect a container to the job's network `back`.
-    async fn new() -> Self {
+    /// A Docker that has no image, lists `count` of each other object, and refuses to connect a
+    /// container to the job's network `back`.
+    async fn new(count: usize) -> Self {
         let (dir, (sender, changes)) = (tempfile::tempdir().unwrap(), channel());
         let docker = move |request: &str| {
             if !request.starts_with("GET") {
-                sender.send(request.to_owned()).unwrap();
+                sender.send(request.to_owned()).ok();
             }
             match request.split('?').next().unwrap() {
                 "GET /networks/own" => {
@@ -32,6 +33,8 @@ impl Rig {
                 "GET /networks/job-ab12-back" => {
                     (200, json!({ "Id": "n1", "Labels": { "testbed.made-by": "ab12" } }))
                 }
+                "GET /containers/json" | "GET /networks" => (200, json!(vec![(); count])),
+                "GET /volumes" => (200, json!({ "Volumes": vec![(); count] })),
                 "POST /containers/create" => (201, json!({ "Id": "c1" })),
                 "POST /networks/n1/connect" => (400, json!({ "message": "no address is left" })),
                 other if other.starts_with("GET /images/") => {
@@ -44,7 +47,7 @@ impl Rig {
         let site = Site {
             id: "ab12".parse().unwrap(),
             network: "own".into(),
-            labels: Default::default(),
+            labels: [(BOX_LABEL.into(), "i-1".into())].into(),
             cgroup_parent: None,
             memory: 1000,
         };
@@ -56,7 +59,7 @@ impl Rig {
 
 #[tokio::test]
 async fn a_container_that_cannot_join_its_network_is_removed() {
-    let rig = Rig::new().await;
+    let rig = Rig::new(0).await;
     let body = json!({ "Image": "redis", "HostConfig": { "NetworkMode": "back" } });
     let refusal = rig.client.post("/containers/create?name=db", &body).await.unwrap_err();
     assert_eq!(refusal.message, "no address is left");
@@ -72,7 +75,7 @@ async fn a_container_that_cannot_join_its_network_is_removed() {
 
 #[tokio::test]
 async fn what_a_job_pulls_and_runs_is_noted_for_the_disk_guard() {
-    let rig = Rig::new().await;
+    let rig = Rig::new(0).await;
     rig.client
         .post("/images/create?fromImage=docker.io/library/redis", &Value::Null)
         .await
@@ -81,4 +84,22 @@ async fn what_a_job_pulls_and_runs_is_noted_for_the_disk_guard() {
     mark.set_modified(UNIX_EPOCH).unwrap();
     rig.client.post("/containers/create", &json!({ "Image": "redis" })).await.unwrap();
     assert_ne!(mark.metadata().unwrap().modified().unwrap(), UNIX_EPOCH);
+}
+
+#[tokio::test]
+async fn one_object_too_many_is_refused_with_the_limit() {
+    for (object, body, limit) in [
+        ("container", json!({ "Image": "redis" }), 64),
+        ("network", json!({ "Name": "n" }), 8),
+        ("volume", json!({ "Name": "v" }), 256),
+    ] {
+        let path = format!("/{object}s/create");
+        Rig::new(limit - 1).await.client.post(&path, &body).await.unwrap();
+        let full = Rig::new(limit).await;
+        assert_eq!(
+            full.client.post(&path, &body).await.unwrap_err().message,
+            format!("testbed refuses another {object}: a job may have {limit} at once")
+        );
+        assert!(full.changes.try_recv().is_err());
+    }
 }
