@@ -85,10 +85,7 @@ impl Cursor {
                 Ok(target.map(|target| (stat, Opened::Symlink(target.into_bytes()))))
             }
             Some(Mode::File | Mode::Executable) => {
-                // Without NONBLOCK, a FIFO that has just taken the file's place would hang us.
-                let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-                let file = unless_absent(fs::openat(folder, name, flags, fs::Mode::empty()))?;
-                Ok(file.map(|file| (stat, Opened::File(file.into()))))
+                Ok(unless_absent(open_file(folder, name))?.map(|file| (stat, Opened::File(file))))
             }
             Some(Mode::Folder) | None => Ok(None),
         }
@@ -112,6 +109,12 @@ pub fn open_folder(parent: BorrowedFd, name: &[u8]) -> Result<OwnedFd, Errno> {
     fs::openat(parent, name, FOLDER | OFlags::NOFOLLOW, fs::Mode::empty())
 }
 
+/// A link or a FIFO may just have taken the file's place: neither is followed or waited for.
+fn open_file(parent: BorrowedFd, name: &[u8]) -> Result<File, Errno> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    fs::openat(parent, name, flags, fs::Mode::empty()).map(File::from)
+}
+
 /// Creates a file where nothing is, not even a link.
 pub fn create_file(
     parent: BorrowedFd,
@@ -133,10 +136,34 @@ pub fn mode_of(stat: &Stat) -> Option<Mode> {
     }
 }
 
-fn unless_absent<T>(result: Result<T, Errno>) -> io::Result<Option<T>> {
+pub fn unless_absent<T>(result: Result<T, Errno>) -> io::Result<Option<T>> {
     match result {
         Ok(found) => Ok(Some(found)),
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
         Err(error) => Err(error.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::{FdFlags, fcntl_getfd};
+
+    use super::*;
+
+    #[test]
+    fn opening_a_file_follows_no_link_waits_for_no_writer_and_leaks_to_no_child() {
+        let root = tempfile::tempdir().unwrap();
+        let cursor = Cursor::new(root.path()).unwrap();
+        let folder = cursor.here();
+        let created = create_file(folder, b"file", 0o600).unwrap();
+        fs::symlinkat("file", folder, "link").unwrap();
+        assert_eq!(open_file(folder, b"link").unwrap_err(), Errno::LOOP);
+        assert_eq!(create_file(folder, b"link", 0o600).unwrap_err(), Errno::EXIST);
+
+        let opened = open_file(folder, b"file").unwrap();
+        assert!(fs::fcntl_getfl(&opened).unwrap().contains(OFlags::NONBLOCK));
+        for file in [created, opened] {
+            assert_eq!(fcntl_getfd(file).unwrap(), FdFlags::CLOEXEC);
+        }
     }
 }

@@ -67,3 +67,15 @@ pub fn unshared_leaves<'a>(a: &'a Node, b: &'a Node) -> [Vec<&'a Node>; 2] {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::RelPath;
+
+    #[test]
+    fn the_cost_counts_each_file_and_each_64_kib_written() {
+        let entry = &Entry { size: 100 << 10, ..Entry::folder(RelPath::new("a").unwrap()) };
+        assert_eq!(Diff { written: vec![entry; 2], removed: vec![entry; 4] }.cost(), 2 + 4 + 3);
+    }
+}

@@ -95,6 +95,10 @@ impl Oid {
         str::from_utf8(&self.0).expect("hex is text")
     }
 
+    pub fn format(&self) -> ObjectFormat {
+        if self.0.len() == 40 { ObjectFormat::Sha1 } else { ObjectFormat::Sha256 }
+    }
+
     /// One id a line.
     pub fn parse_lines(text: &Bytes) -> Result<Vec<Self>> {
         fields(text, b'\n').map(Self::try_from).collect()
@@ -265,5 +269,50 @@ impl Blobs {
         let result = consume(&mut stdout.take(size), size)?;
         stdout.read_exact(&mut [0])?;
         Ok(Some(result))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::{Pid, test_kill_process};
+
+    use super::*;
+
+    #[test]
+    fn an_object_id_is_40_or_64_lowercase_hex_digits() {
+        let parse = |text: String| Oid::try_from(Bytes::from(text)).ok().map(|oid| oid.format());
+        for last in (0..128).map(char::from) {
+            let is_digit = "0123456789abcdef".contains(last);
+            assert_eq!(parse(format!("{:039}{last}", 0)).is_some(), is_digit, "{last:?}");
+        }
+        let formats = [0, 39, 40, 41, 64].map(|length| parse("a".repeat(length)));
+        assert_eq!(
+            formats,
+            [None, None, Some(ObjectFormat::Sha1), None, Some(ObjectFormat::Sha256)]
+        );
+    }
+
+    fn git(arguments: &[&str]) -> Running {
+        Git::bare(Path::new("/nonexistent")).args(arguments).spawn().unwrap()
+    }
+
+    #[test]
+    fn a_failure_gives_gits_words_or_else_its_status() {
+        let error = |arguments| git(arguments).output().unwrap_err().to_string();
+        assert!(error(&["log"]).starts_with("git: fatal: not a git repository"));
+        assert_eq!(error(&["check-ref-format", ".."]), "git failed with exit status: 1");
+    }
+
+    #[test]
+    fn git_ends_when_it_is_dropped_or_late() {
+        // It reads for as long as its stdin is open.
+        let [mut dropped, mut late] = [(); 2].map(|()| git(&["stripspace"]));
+        let (_open, pid) = ([dropped.stdin(), late.stdin()], Pid::from_child(&dropped.child));
+        drop(dropped);
+        assert!(test_kill_process(pid).is_err());
+        assert_eq!(
+            late.output_by(Instant::now()).unwrap_err().to_string(),
+            "git did not finish in time"
+        );
     }
 }

@@ -10,6 +10,7 @@
 mod caller;
 mod cursor;
 mod diff;
+mod folders;
 mod git;
 mod message;
 mod node;

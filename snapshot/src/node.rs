@@ -260,3 +260,50 @@ fn cut<T>(
     groups.extend((!group.is_empty()).then_some(group));
     groups
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(path: &str) -> Entry {
+        Entry { mode: Mode::File, ..Entry::folder(RelPath::new(path).unwrap()) }
+    }
+
+    #[test]
+    fn a_tree_may_reach_its_limits_but_not_pass_them() {
+        let full = Tally { files: FILES, bytes: TREE_BYTES };
+        Tally::default().add(full).unwrap();
+        for (files, bytes, limit) in [(1, 0, "1000000 files"), (0, 1, "50 GiB")] {
+            let problem = Tally { files, bytes }.add(full).unwrap_err();
+            assert!(problem.message.ends_with(limit), "{problem}");
+        }
+    }
+
+    /// A box builds HEAD's tree itself. It shares no node with a caller that cuts elsewhere.
+    #[test]
+    fn the_same_files_have_the_same_id_in_every_release() {
+        let tree = Node::build((0..3000).map(|n| file(&format!("src/{n:04}")))).unwrap();
+        assert_eq!(
+            tree.id.to_string(),
+            "bc7be828339429a10acc5a9142d3734b8fd67c86d12f032b08e8a84d7a3e536c"
+        );
+    }
+
+    #[test]
+    fn a_group_ends_by_the_dice_or_by_its_weight_and_holds_two_at_least() {
+        let sizes = |items: &[(usize, usize)]| {
+            cut(items, |item| **item).iter().map(Vec::len).collect::<Vec<_>>()
+        };
+        let (lucky, plain, heavy) = ((9, 10), (10, 10), (HEAVIEST, HEAVIEST / 4));
+        assert_eq!(sizes(&[lucky, lucky, plain, plain, lucky, plain]), [2, 3, 1]);
+        assert_eq!(sizes(&[heavy; 8]), [4, 4]);
+    }
+
+    #[test]
+    fn a_folder_is_what_has_entries_under_it_or_stands_empty() {
+        let empty = Entry::folder(RelPath::new("c").unwrap());
+        let tree = Node::build([file("a/x"), file("ab"), empty]).unwrap();
+        let found = ["a", "a/x", "ab", "b", "c", "d"].map(|path| tree.has_folder(path.as_bytes()));
+        assert_eq!(found, [true, false, false, false, true, false]);
+    }
+}

@@ -165,3 +165,34 @@ impl fmt::Debug for RelPath {
         self.as_path().fmt(f)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_sort_name_by_name() {
+        let sorted = [
+            "a",
+            "a/b",
+            "a-b",
+            "long/shared/a",
+            "long/shared/a/b",
+            "long/shared/a.b",
+            "lung/shared/a",
+        ];
+        let paths = sorted.map(|path| RelPath::new(path).unwrap());
+        for (i, a) in paths.iter().enumerate() {
+            for (j, b) in paths.iter().enumerate() {
+                assert_eq!(a.partial_cmp(b), Some(i.cmp(&j)), "{a} and {b}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_path_is_shown_without_control_characters() {
+        let (text, bytes) = (RelPath::new("é\x1b").unwrap(), RelPath::new(b"\xff").unwrap());
+        assert_eq!(format!("{text} {text:?} {bytes}"), "é\\u{1b} \"é\\u{1b}\" \u{fffd}");
+        assert_eq!([text.to_str(), bytes.to_str()], [Some("é\x1b"), None]);
+    }
+}

@@ -33,3 +33,27 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Option<T> {
     let sound = format == FORMAT && blake3::hash(bytes) == *checksum;
     sound.then(|| postcard::from_bytes(value).ok())?
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_that_is_damaged_or_of_another_format_is_not_loaded() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("record");
+        for value in [6, 7_u8] {
+            store(&path, &value).unwrap();
+            assert_eq!(load(&path), Some(value));
+        }
+        let (ours, later) = (FORMAT as u8, FORMAT as u8 + 1);
+        for (hashed, found, loaded) in [
+            ([ours, 7], [ours, 7], Some(7_u8)),
+            ([ours, 7], [ours, 8], None),
+            ([later, 7], [later, 7], None),
+        ] {
+            fs::write(&path, [blake3::hash(&hashed).as_slice(), &found].concat()).unwrap();
+            assert_eq!(load(&path), loaded);
+        }
+    }
+}

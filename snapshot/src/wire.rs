@@ -143,3 +143,35 @@ pub fn pump(
     }
     Ok(hasher.finalize())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_piece_crosses_blocks_and_every_byte_is_counted() {
+        let (piece, mut pipe) = (vec![7; 2 * BLOCK_BYTES], Vec::new());
+        let mut wire = Wire::new(&mut pipe);
+        wire.send_piece(&piece).unwrap();
+        wire.flush().unwrap();
+        assert_eq!(wire.sent(), pipe.len() as u64);
+
+        let mut wire = Wire::new(&pipe[..]);
+        assert!(wire.receive_piece(piece.len() as u64).unwrap() == piece);
+        assert_eq!(wire.read(&mut []).unwrap(), 0);
+        assert_eq!(wire.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        assert!(Wire::new(&pipe[..]).receive_piece(piece.len() as u64 - 1).is_err());
+    }
+
+    #[test]
+    fn a_block_longer_than_zstd_makes_is_not_waited_for() {
+        let error = |length: usize| {
+            Wire::new(&(length as u32).to_le_bytes()[..]).receive_block().unwrap_err().kind()
+        };
+        let longest = zstd::zstd_safe::compress_bound(BLOCK_BYTES);
+        assert_eq!(
+            [error(longest), error(longest + 1)],
+            [io::ErrorKind::UnexpectedEof, io::ErrorKind::Other]
+        );
+    }
+}

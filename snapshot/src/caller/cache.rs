@@ -98,8 +98,27 @@ mod tests {
         };
         assert!(!settled(1, 999_000), "from the future");
         assert!(!settled(1, 1_000_050));
+        assert!(!settled(1_000_000, 1_000_101), "just a tick old");
         assert!(settled(1, 1_000_200));
         assert!(!settled(0, 1_002_000), "whole seconds");
         assert!(settled(0, 1_002_200));
+    }
+
+    #[test]
+    fn a_file_is_found_in_any_order_and_the_next_is_expected() {
+        let path = |name| RelPath::new(name).unwrap();
+        let scanned = |name| Scanned {
+            entry: Entry::folder(path(name)),
+            stamp: None,
+            blob: Oid::from_raw(&[0; 20]),
+            frozen: false,
+        };
+        let cache = Cache { files: ["a", "b", "c"].map(scanned).into(), nodes: Vec::new() };
+        let mut next = 0;
+        for (name, then) in [("a", 1), ("b", 2), ("a", 1), ("c", 3), ("b", 2)] {
+            assert_eq!(cache.find(&path(name), &mut next).unwrap().entry.path, path(name));
+            assert_eq!(next, then);
+        }
+        assert!(cache.find(&path("bb"), &mut next).is_none());
     }
 }

@@ -6,13 +6,14 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
+use rustix::fs::Stat;
 use tempfile::NamedTempFile;
 use testbed_protocol::Problem;
 
 use super::cache::{Scanned, Stamp};
 use super::listing::{Listed, Origin};
 use super::state::State;
-use crate::cursor::{Cursor, mode_of};
+use crate::cursor::{Cursor, Opened, mode_of};
 use crate::git::{ObjectFormat, Oid};
 use crate::node::{Entry, Mode, Tally};
 use crate::path::RelPath;
@@ -28,11 +29,6 @@ pub struct Examiner<'a> {
     pub format: ObjectFormat,
     pub state: &'a State,
     pub started: SystemTime,
-}
-
-enum Reading {
-    Steady(Scanned),
-    Changed,
 }
 
 impl Examiner<'_> {
@@ -62,6 +58,7 @@ impl Examiner<'_> {
     ) -> Result<Option<Scanned>> {
         let needs_freezing =
             |blob: &Oid| !matches!(&listed.origin, Origin::Tracked(id) if id == blob);
+        // Most tracked files are as git has them, so one is copied only once it has proved otherwise.
         let mut freeze = !matches!(listed.origin, Origin::Tracked(_));
         for attempt in 0..READS {
             std::thread::sleep(PAUSE * attempt.saturating_sub(1));
@@ -85,7 +82,9 @@ impl Examiner<'_> {
                 }
             }
             Tally::default().add(Tally::file(stamp.size))?;
-            if let Reading::Steady(scanned) = self.read(cursor, &listed.path, freeze)? {
+            if let Some(opened) = cursor.open(&listed.path)?
+                && let Some(scanned) = self.read(cursor, &listed.path, opened, freeze)?
+            {
                 let frozen = needs_freezing(&scanned.blob);
                 if freeze || !frozen || self.state.held.contains(&scanned.entry.hash) {
                     return Ok(Some(Scanned { frozen, ..scanned }));
@@ -98,10 +97,14 @@ impl Examiner<'_> {
             .into())
     }
 
-    fn read(&self, cursor: &mut Cursor, path: &RelPath, freeze: bool) -> Result<Reading> {
-        let Some((before, opened)) = cursor.open(path)? else {
-            return Ok(Reading::Changed);
-        };
+    /// `None` if the file has changed since it was opened.
+    fn read(
+        &self,
+        cursor: &mut Cursor,
+        path: &RelPath,
+        (before, opened): (Stat, Opened),
+        freeze: bool,
+    ) -> Result<Option<Scanned>> {
         let stamp = Stamp::of(&before);
         let mut copy = freeze.then(|| NamedTempFile::new_in(&self.state.frozen.0)).transpose()?;
         let mut blob = self.format.hasher();
@@ -111,17 +114,17 @@ impl Examiner<'_> {
             copy.as_mut().map_or(Ok(()), |copy| copy.write_all(piece))
         });
         let hash = match hash {
-            Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(Reading::Changed),
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(None),
             hash => hash?,
         };
         let steady = cursor.stat(path)?.is_some_and(|after| Stamp::of(&after) == stamp);
         let Some(mode) = mode_of(&before).filter(|_| steady) else {
-            return Ok(Reading::Changed);
+            return Ok(None);
         };
         if let Some(copy) = copy.filter(|_| !self.state.held.contains(&hash)) {
             copy.persist(self.state.frozen.path(&hash))?;
         }
-        Ok(Reading::Steady(Scanned {
+        Ok(Some(Scanned {
             entry: Entry { path: path.clone(), mode, size: stamp.size, hash },
             stamp: stamp.is_settled(self.started).then_some(stamp),
             blob: Oid::from_raw(&blob.finish()),
@@ -136,5 +139,116 @@ impl Examiner<'_> {
             blob: Oid::from_raw(&self.format.hasher().finish()),
             frozen: false,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::MetadataExt;
+
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::caller::cache::Cache;
+
+    /// What git calls "x\n", and another file.
+    const SAME: &str = "587be6b4c3f93f93c489c0111bba5596147a26cb";
+    const OTHER: &str = "0000000000000000000000000000000000000001";
+
+    /// A worktree with the one file `a`.
+    struct Fixture {
+        root: TempDir,
+        state: State,
+    }
+
+    impl Fixture {
+        fn new() -> Self {
+            let root = TempDir::new().unwrap();
+            fs::write(root.path().join("a"), "x\n").unwrap();
+            Self { state: State::open(root.path().join("scans/one")).unwrap(), root }
+        }
+
+        /// Long after the file was written.
+        fn examiner(&self) -> Examiner<'_> {
+            let started = SystemTime::now() + Duration::from_secs(60);
+            Examiner {
+                root: self.root.path(),
+                format: ObjectFormat::Sha1,
+                state: &self.state,
+                started,
+            }
+        }
+
+        /// Examines `a` where the index names `blob`, and remembers it as a scan would.
+        fn scan(&mut self, blob: Option<&'static str>) -> Scanned {
+            let tracked = |blob| Origin::Tracked(bytes::Bytes::from(blob).try_into().unwrap());
+            let listed = Listed {
+                path: RelPath::new("a").unwrap(),
+                origin: blob.map_or(Origin::Untracked, tracked),
+            };
+            let files = self.examiner().examine(&[listed]).unwrap();
+            let [scanned] = files.clone().try_into().ok().unwrap();
+            if self.state.frozen.path(&scanned.entry.hash).exists() {
+                self.state.held.insert(scanned.entry.hash);
+            }
+            self.state.cache = Cache { files, nodes: Vec::new() };
+            scanned
+        }
+    }
+
+    #[test]
+    fn a_file_is_copied_only_if_git_cannot_give_it_back_and_only_once() {
+        let indexes = [Some(SAME), Some(OTHER), None];
+        for (before, after) in indexes.into_iter().flat_map(|a| indexes.map(|b| (a, b))) {
+            for trusted in [true, false] {
+                let mut fixture = Fixture::new();
+                let copy = fixture.state.frozen.path(&blake3::hash(b"x\n"));
+                let inode = || copy.metadata().ok().map(|copy| copy.ino());
+                assert_eq!(fixture.scan(before).frozen, before != Some(SAME));
+                let first = inode();
+                assert_eq!(first.is_some(), before != Some(SAME));
+
+                fixture.state.cache.files[0].stamp.take_if(|_| !trusted);
+                assert_eq!(fixture.scan(after).frozen, after != Some(SAME));
+                assert_eq!(inode().is_some(), first.is_some() || after != Some(SAME));
+                assert_eq!(inode(), first.or(inode()));
+            }
+        }
+    }
+
+    #[test]
+    fn a_file_is_read_again_only_if_its_stamp_changed() {
+        for blob in [Some(SAME), None] {
+            let mut fixture = Fixture::new();
+            fixture.scan(blob);
+            // A reading would put this right.
+            fixture.state.cache.files[0].entry.size = 99;
+            assert_eq!(fixture.scan(blob).entry.size, 99);
+            fs::write(fixture.root.path().join("a"), "new").unwrap();
+            assert_eq!(fixture.scan(blob).entry.size, 3);
+        }
+    }
+
+    #[test]
+    fn a_reading_does_not_count_if_the_file_shrank_or_grew_meanwhile() {
+        for meanwhile in ["", "longer"] {
+            let (fixture, path) = (Fixture::new(), RelPath::new("a").unwrap());
+            let mut cursor = Cursor::new(fixture.root.path()).unwrap();
+            let opened = cursor.open(&path).unwrap().unwrap();
+            fs::write(fixture.root.path().join("a"), meanwhile).unwrap();
+            assert!(fixture.examiner().read(&mut cursor, &path, opened, true).unwrap().is_none());
+            assert_eq!(fs::read_dir(&fixture.state.frozen.0).unwrap().count(), 0);
+        }
+    }
+
+    #[test]
+    fn a_failed_read_is_not_taken_for_a_change() {
+        let (fixture, path) = (Fixture::new(), RelPath::new("a").unwrap());
+        let mut cursor = Cursor::new(fixture.root.path()).unwrap();
+        let unreadable =
+            fs::File::options().append(true).open(fixture.root.path().join("a")).unwrap();
+        let opened = (cursor.stat(&path).unwrap().unwrap(), Opened::File(unreadable));
+        assert!(fixture.examiner().read(&mut cursor, &path, opened, false).is_err());
     }
 }

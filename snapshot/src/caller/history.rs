@@ -148,7 +148,11 @@ impl Refs {
         commits.shallow.extend_from_slice(&self.shallow);
         commits.shallow.retain(|commit| wanted.contains(commit));
         let tags: Vec<_> = self.tags.iter().map(|tag| &tag.oid).collect();
-        let pack = walker.pack(&commits, &wanted, &tags, had, scratch)?;
+        // Repositories of both object formats may go by one project's name.
+        let ours =
+            |oids: &[Oid]| oids.iter().filter(|oid| oid.format() == self.format).cloned().collect();
+        let had = Commits { tips: ours(&had.tips), shallow: ours(&had.shallow) };
+        let pack = walker.pack(&commits, &wanted, &tags, &had, scratch)?;
         history.commits = commits;
         Ok((history, pack))
     }

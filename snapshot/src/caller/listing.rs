@@ -39,8 +39,10 @@ impl<'a> Listing<'a> {
         let others = || Git::at(root).args(["ls-files", "-z", "--others"]);
         let mut searches = vec![others().args(["--exclude-standard"]).spawn()?];
         if !include.is_empty() {
-            let globs =
-                include.iter().map(|glob| format!(":(glob){}", glob.trim_start_matches('/')));
+            // Git lets only a glob without wildcards stand for all that is in a folder.
+            let globs = include.iter().map(|glob| Path::new(glob.trim_start_matches('/')));
+            let globs = globs.flat_map(|glob| [glob.to_owned(), glob.join("**")]);
+            let globs = globs.map(|glob| format!(":(glob){}", glob.display()));
             searches.push(others().args(["--"]).args(globs).spawn()?);
         }
         Ok(Self { worktree, root: root.to_owned(), searches })

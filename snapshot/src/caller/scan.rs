@@ -5,8 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use testbed_protocol::Problem;
 
 use super::cache::{Cache, Scanned};
 use super::examine::Examiner;
@@ -48,6 +49,8 @@ impl Worktree {
         let mut untracked = listing.untracked()?;
         // Where the state lies in the worktree, each scan would otherwise freeze the last one's copies.
         if let Ok(inside) = state_dir.canonicalize()?.strip_prefix(self.root()) {
+            let hint = "set TESTBED_HOME to a folder of its own";
+            ensure!(inside != "", Problem::new("testbed's state folder is the worktree", hint));
             untracked.retain(|listed| !listed.path.is_under(inside.as_os_str().as_bytes()));
         }
         files.extend(examiner.examine(&untracked)?);
@@ -98,8 +101,7 @@ fn gifts(state: &State, root: &Node, files: &[Scanned]) -> Result<Vec<Bytes>> {
     }
     let fresh = files.iter().filter(|file| file.frozen && !state.held.contains(&file.entry.hash));
     let fresh: Vec<_> = fresh.map(|file| &file.entry).collect();
-    if !gifts.is_empty() && fresh.iter().map(|entry| entry.size).sum::<u64>() <= GIFT_CONTENT_BYTES
-    {
+    if fresh.iter().map(|entry| entry.size).sum::<u64>() <= GIFT_CONTENT_BYTES {
         for entry in fresh {
             let is_copy = last
                 .files

@@ -14,7 +14,7 @@ use crate::git::{Blobs, Git};
 use crate::message::{Commits, Need, Offer};
 use crate::wire::{Wire, pump};
 
-/// The history, each level of the listing and the contents take a turn each at most.
+/// The history takes two turns at most, and each level of the listing and the contents one.
 const TURNS: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

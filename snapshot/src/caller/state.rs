@@ -13,6 +13,7 @@ use anyhow::Result;
 use blake3::Hash;
 
 use super::cache::Cache;
+use crate::folders::children;
 use crate::record::{load, store};
 
 /// A worktree's state is dropped when no scan has changed it for this long.
@@ -46,18 +47,18 @@ impl State {
         if lock.try_lock().is_ok() {
             let files = cache.files.iter().filter(|file| file.frozen);
             let wanted: HashSet<_> = files.map(|file| frozen.path(&file.entry.hash)).collect();
-            for path in children(&frozen.0).filter(|path| !wanted.contains(path)) {
+            for path in children(&frozen.0)?.into_iter().filter(|path| !wanted.contains(path)) {
                 fs::remove_file(path)?;
             }
         }
         lock.lock_shared()?;
         if first && let Some(all) = folder.parent() {
-            children(all)
-                .filter(|other| is_abandoned(other))
-                .for_each(|other| _ = fs::remove_dir_all(other));
+            for other in children(all)?.iter().filter(|other| is_abandoned(other)) {
+                _ = fs::remove_dir_all(other);
+            }
         }
         let named = |path: PathBuf| Hash::from_hex(path.file_name()?.as_encoded_bytes()).ok();
-        let held = children(&frozen.0).filter_map(named).collect();
+        let held = children(&frozen.0)?.into_iter().filter_map(named).collect();
         Ok(Self { folder, frozen, held, cache, lock })
     }
 
@@ -66,12 +67,33 @@ impl State {
     }
 }
 
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
 fn is_abandoned(folder: &Path) -> bool {
     let age = fs::metadata(folder).ok().and_then(|folder| folder.modified().ok()?.elapsed().ok());
     age.is_some_and(|age| age > ABANDONED)
         && File::open(folder).is_ok_and(|lock| lock.try_lock().is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use super::*;
+
+    #[test]
+    fn a_worktrees_first_scan_drops_the_state_that_nobody_has_used_for_a_week() {
+        let all = tempfile::tempdir().unwrap();
+        let open = |name| State::open(all.path().join(name)).unwrap();
+        let _in_use = open("in use");
+        for (name, days) in [("in use", 8), ("old", 8), ("young", 6)] {
+            let folder = all.path().join(name);
+            fs::create_dir_all(&folder).unwrap();
+            let then = SystemTime::now() - Duration::from_hours(24 * days);
+            File::open(folder).unwrap().set_modified(then).unwrap();
+        }
+        let left = || ["in use", "old", "young"].map(|name| all.path().join(name).exists());
+        open("in use");
+        assert_eq!(left(), [true; 3]);
+        open("new");
+        assert_eq!(left(), [true, false, true]);
+    }
 }

@@ -3,7 +3,7 @@
 //! Nothing is written outside it, through a link, into a `.git` or over `testbed.toml`, and no link is
 //! made. Work of the user's is never overwritten: the job's version is then put beside it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::path::Path;
 use std::time::SystemTime;
@@ -64,6 +64,7 @@ pub struct Refused {
 }
 
 /// What to do with a file that came home.
+#[derive(PartialEq)]
 enum Verdict {
     AlreadyThere,
     Create,
@@ -81,6 +82,9 @@ struct Applier<'a> {
     delivered: HashMap<RelPath, Hash>,
     /// Whether each source file is tracked, by inode: a file system may know one file by many spellings.
     sources: Option<HashMap<u64, bool>>,
+    /// The inodes at the paths where the job left a file. None is deleted: after a rename from `A` to
+    /// `a`, a file system that folds case knows one file by both names.
+    standing: HashSet<u64>,
     applied: Applied,
 }
 
@@ -105,6 +109,7 @@ impl Worktree {
             home: Home::open(self.root())?,
             delivered: record::load(&ledger).unwrap_or_default(),
             sources: None,
+            standing: HashSet::new(),
             applied: Applied::default(),
         };
         let result = applier.apply(&mut Wire::new(archive));
@@ -171,15 +176,19 @@ impl Applier<'_> {
     }
 
     fn delete(&mut self, path: RelPath, record: &Record) -> Result<()> {
-        match self.home.look(&path)? {
-            Present::Nothing => {}
-            Present::File { mode, hash, stamp }
-                if record.sent == Some((mode, hash)) && self.home.stamp(&path)? == Some(stamp) =>
-            {
-                self.home.remove(&path)?;
-                self.applied.deleted.push(path);
+        let deleted = match self.home.look(&path)? {
+            Present::Nothing => return Ok(()),
+            Present::File { mode, hash, stamp } => {
+                record.sent == Some((mode, hash))
+                    && !self.standing.contains(&stamp.inode)
+                    && self.home.remove(&path, stamp)?
             }
-            _ => self.applied.conflicts.push(Conflict { path, copy: None }),
+            Present::Other => false,
+        };
+        if deleted {
+            self.applied.deleted.push(path);
+        } else {
+            self.applied.conflicts.push(Conflict { path, copy: None });
         }
         Ok(())
     }
@@ -239,34 +248,27 @@ impl Applier<'_> {
         new: (Mode, Hash),
     ) -> Result<()> {
         let name = path.split().1;
-        match self.judge(&path, record, new)? {
-            Verdict::AlreadyThere if record.purpose == Purpose::Source => return Ok(()),
-            Verdict::AlreadyThere => {}
-            Verdict::Create if draft.place(name)? => {}
-            Verdict::Replace(stamp) if self.home.stamp(&path)? == Some(stamp) => {
-                draft.replace(name)?
-            }
-            _ => {
-                let copy = Some(self.place_beside(&path, &draft, new)?);
-                self.applied.conflicts.push(Conflict { path, copy });
-                return Ok(());
-            }
-        }
-        if record.purpose == Purpose::Source {
-            self.applied.changed.push(path);
-        } else {
+        let verdict = self.judge(&path, record, new)?;
+        let in_place = match verdict {
+            Verdict::AlreadyThere => true,
+            Verdict::Create => draft.place(name)?,
+            Verdict::Replace(stamp) => draft.replace(name, stamp)?,
+            Verdict::KeepBoth => false,
+        };
+        self.standing.extend(self.home.stamp(&path)?.map(|stamp| stamp.inode));
+        if !in_place {
+            let copy = Some(self.place_beside(&path, &draft, new.1)?);
+            self.applied.conflicts.push(Conflict { path, copy });
+        } else if record.purpose == Purpose::Artifact {
             self.delivered.insert(path.clone(), new.1);
             self.applied.artifacts.push(path);
+        } else if verdict != Verdict::AlreadyThere {
+            self.applied.changed.push(path);
         }
         Ok(())
     }
 
-    fn place_beside(
-        &mut self,
-        path: &RelPath,
-        draft: &Draft,
-        new: (Mode, Hash),
-    ) -> Result<RelPath> {
+    fn place_beside(&mut self, path: &RelPath, draft: &Draft, new: Hash) -> Result<RelPath> {
         const NAME_BYTES: usize = 255;
         let (folder, name) = path.split();
         for attempt in 1..=COPIES {
@@ -280,7 +282,7 @@ impl Applier<'_> {
             let copy = RelPath::try_from(join(folder, &name))?;
             // A second `wait` finds the copy that the first made.
             if draft.place(&name)?
-                || matches!(self.home.look(&copy)?, Present::File { hash, .. } if hash == new.1)
+                || matches!(self.home.look(&copy)?, Present::File { hash, .. } if hash == new)
             {
                 return Ok(copy);
             }

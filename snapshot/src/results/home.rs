@@ -6,11 +6,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use blake3::Hash;
-use rustix::fs::{self, AtFlags};
+use rustix::fs::{self, AtFlags, Stat};
 use rustix::io::Errno;
 
 use crate::caller::Stamp;
-use crate::cursor::{Cursor, create_file, mode_of, open_folder};
+use crate::cursor::{Cursor, create_file, mode_of, open_folder, unless_absent};
 use crate::node::Mode;
 use crate::path::RelPath;
 use crate::wire::pump;
@@ -51,8 +51,11 @@ impl Home {
         })
     }
 
-    /// Removes a file, and the folders that this leaves empty.
-    pub fn remove(&mut self, path: &RelPath) -> Result<()> {
+    /// Removes a file if it still has `stamp`, and the folders that this leaves empty.
+    pub fn remove(&mut self, path: &RelPath, stamp: Stamp) -> Result<bool> {
+        if self.stamp(path)? != Some(stamp) {
+            return Ok(false);
+        }
         for (height, path) in path.lineage().rev().enumerate() {
             let (folder, name) = path.split();
             let Some(folder) = self.0.folder(folder)? else {
@@ -64,7 +67,7 @@ impl Home {
                 break;
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Starts a file in the folder of `path`. `None` if a link or a file stands where a folder must be.
@@ -100,13 +103,17 @@ impl Draft {
         pump(from, size, |piece| self.file.write_all(piece))
     }
 
-    /// Takes the place of what is called `name`. A private file stays private.
-    pub fn replace(self, name: &[u8]) -> Result<()> {
-        let old = fs::statat(&self.folder, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
+    /// Takes the place of what is called `name`, if that still has `stamp`. A private file stays private.
+    pub fn replace(&self, name: &[u8], stamp: Stamp) -> Result<bool> {
+        let old = unless_absent(fs::statat(&self.folder, name, AtFlags::SYMLINK_NOFOLLOW))?;
+        let Some(Stat { st_mode: old, .. }) = old.filter(|old| Stamp::of(old) == stamp) else {
+            return Ok(false);
+        };
         let allowed = old & 0o666 | (old & 0o444) >> 2;
         let new = fs::fstat(&self.file)?.st_mode;
         fs::fchmod(&self.file, fs::Mode::from_raw_mode(new & allowed))?;
-        Ok(fs::renameat(&self.folder, &self.name, &self.folder, name)?)
+        fs::renameat(&self.folder, &self.name, &self.folder, name)?;
+        Ok(true)
     }
 
     /// Takes `name` if it is free.
@@ -130,5 +137,49 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         _ = fs::unlinkat(&self.folder, &self.name, AtFlags::empty());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::Permissions;
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_changed_since_it_was_judged_stays() {
+        let root = tempfile::tempdir().unwrap();
+        let (mut home, path) = (Home::open(root.path()).unwrap(), RelPath::new("a").unwrap());
+        let file = root.path().join("a");
+        std::fs::write(&file, "judged").unwrap();
+        let stamp = home.stamp(&path).unwrap().unwrap();
+        std::fs::write(&file, "saved just now").unwrap();
+
+        let draft = home.draft(&path, Mode::File).unwrap().unwrap();
+        assert!(!draft.place(b"a").unwrap());
+        assert!(!draft.replace(b"a", stamp).unwrap());
+        assert!(!home.remove(&path, stamp).unwrap());
+        assert_eq!(std::fs::read(&file).unwrap(), b"saved just now");
+    }
+
+    #[test]
+    fn a_replaced_file_is_open_to_nobody_new() {
+        let root = tempfile::tempdir().unwrap();
+        let (mut home, path) = (Home::open(root.path()).unwrap(), RelPath::new("a").unwrap());
+        let file = root.path().join("a");
+        std::fs::write(&file, "").unwrap();
+        for (old, mode, most) in [
+            (0o600, Mode::File, 0o600),
+            (0o600, Mode::Executable, 0o700),
+            (0o440, Mode::Executable, 0o550),
+            (0o777, Mode::File, 0o666),
+        ] {
+            std::fs::set_permissions(&file, Permissions::from_mode(old)).unwrap();
+            let draft = home.draft(&path, mode).unwrap().unwrap();
+            let by_umask = draft.file.metadata().unwrap().permissions().mode();
+            assert!(draft.replace(b"a", home.stamp(&path).unwrap().unwrap()).unwrap());
+            assert_eq!(file.metadata().unwrap().permissions().mode() & 0o7777, most & by_umask);
+        }
     }
 }

@@ -101,3 +101,16 @@ pub fn check_globs(globs: &[String]) -> Result<()> {
     Globs::new(globs)?;
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_may_reach_their_limits_but_not_pass_them() {
+        let mut tally = Tally { files: FILES - 1, bytes: 1 };
+        assert!(count(&mut tally.clone(), RESULT_BYTES).is_err());
+        count(&mut tally, RESULT_BYTES - 1).unwrap();
+        assert!(count(&mut tally, 0).is_err());
+    }
+}

@@ -16,6 +16,7 @@ use walkdir::WalkDir;
 use super::{Globs, Purpose, Record, count};
 use crate::caller::Stamp;
 use crate::cursor::{Cursor, mode_of};
+use crate::folders::any_has;
 use crate::git::fields;
 use crate::node::{Entry, Mode, Tally};
 use crate::path::{RelPath, as_path, join};
@@ -59,10 +60,8 @@ impl Tree {
                 cursor.stat(&path)?.and_then(|stat| Some((mode_of(&stat)?, stat.st_size as u64)));
             let left = left.filter(|&(mode, _)| mode != Mode::Folder);
             count(&mut tally, left.map_or(0, |(_, size)| size))?;
-            if left.is_some() || purpose == Purpose::Source && sent.is_some() {
-                let record = Record { path: path.as_bytes().to_vec().into(), purpose, sent, left };
-                records.push((path, record));
-            }
+            let record = Record { path: path.as_bytes().to_vec().into(), purpose, sent, left };
+            records.push((path, record));
         }
         order(&mut records);
 
@@ -121,8 +120,6 @@ impl Tree {
 
     /// By the workspace's own `.gitignore` files, since tools put one in each cache that they make.
     fn new_files(&self, workspace: &Path, layers: &[PathBuf]) -> Result<Vec<RelPath>> {
-        let in_a_layer =
-            |path: &RelPath| layers.iter().any(|layer| layer.join(path).symlink_metadata().is_ok());
         let deadline = Instant::now() + LISTING_TIME;
         let (mut new, mut roots) = (Vec::new(), vec![Bytes::new()]);
         while let Some(root) = roots.pop() {
@@ -138,7 +135,7 @@ impl Tree {
                 }
             }
         }
-        new.retain(|path| self.get(path).is_none() && !in_a_layer(path));
+        new.retain(|path| self.get(path).is_none() && !any_has(layers, path));
         Ok(new)
     }
 }

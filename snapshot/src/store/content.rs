@@ -15,7 +15,8 @@ use anyhow::{Context, Result, ensure};
 use blake3::Hash;
 use tempfile::NamedTempFile;
 
-use super::{Scratch, children, lock};
+use super::{Scratch, lock};
+use crate::folders::children;
 use crate::wire::pump;
 
 /// Objects this large start on a block, so that the kernel can copy them by reflink.
@@ -192,5 +193,66 @@ impl Reader<'_> {
         file.seek(SeekFrom::Start(place.offset))?;
         ensure!(io::copy(&mut file.take(size), to)? == size, "the store has lost part of {hash}");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tempfile::TempDir;
+
+    use super::*;
+
+    fn open(folder: &TempDir) -> Content {
+        Content::open(folder.path().join("content"), Scratch(folder.path().into())).unwrap()
+    }
+
+    fn read(content: &Content, object: &[u8]) -> Option<Vec<u8>> {
+        content.reader().read(&blake3::hash(object)).ok()
+    }
+
+    #[test]
+    fn objects_outlast_restarts_and_large_ones_start_on_a_block() {
+        let folder = TempDir::new().unwrap();
+        let objects = [vec![1; 3], vec![2; 5], vec![3; LARGE as usize], vec![4; 7], vec![5; 9]];
+        open(&folder).add_small(&objects[..4]).unwrap();
+        open(&folder).add_small(&objects).unwrap();
+        let content = open(&folder);
+        let (mut reader, mut places) = (content.reader(), Vec::new());
+        for object in objects {
+            let (hash, mut copy) = (blake3::hash(&object), NamedTempFile::new_in(&folder).unwrap());
+            reader.copy(&hash, object.len() as u64, copy.as_file_mut()).unwrap();
+            assert!(fs::read(copy).unwrap() == object);
+            let (_, place) = reader.find(&hash).unwrap();
+            places.push((place.segment, place.offset));
+        }
+        assert_eq!(places, [(0, 0), (0, 3), (0, BLOCK), (0, BLOCK + LARGE), (1, 0)]);
+    }
+
+    #[test]
+    fn a_sync_that_is_cut_keeps_its_whole_objects() {
+        let folder = TempDir::new().unwrap();
+        let cut = open(&folder).add(|segment| {
+            segment.add(&b"whole"[..], 5)?;
+            segment.add(&b"cut"[..], 5)
+        });
+        assert!(cut.is_err());
+        assert_eq!(read(&open(&folder), b"whole").unwrap(), b"whole");
+    }
+
+    #[test]
+    fn damaged_and_dead_segments_go_and_the_rest_stays() {
+        let folder = TempDir::new().unwrap();
+        for object in ["damaged", "dead", "live"] {
+            open(&folder).add_small([object]).unwrap();
+        }
+        fs::write(folder.path().join("content/0"), [0xff; 20]).unwrap();
+        let content = open(&folder);
+        let held = || {
+            ["damaged", "dead", "live"].map(|object| read(&content, object.as_bytes()).is_some())
+        };
+        assert_eq!(held(), [false, true, true]);
+        let sweep = || content.retain([blake3::hash(b"live")].into_iter()).unwrap();
+        assert_eq!([sweep(), sweep()], [true, false]);
+        assert_eq!((held(), content.segments().unwrap()), ([false, false, true], vec![2]));
     }
 }

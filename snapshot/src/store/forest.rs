@@ -121,3 +121,18 @@ impl Search<'_> {
         Ok(stored.is_some())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn twins_are_one_node_and_the_dead_are_forgotten() {
+        let forest = Forest::default();
+        let twins = [(); 2].map(|()| forest.intern(Node::build([]).unwrap()));
+        assert!(Arc::ptr_eq(&twins[0], &twins[1]));
+        assert_eq!(forest.living().len(), 1);
+        drop(twins);
+        assert!(forest.living().is_empty() && lock(&forest.0).is_empty());
+    }
+}

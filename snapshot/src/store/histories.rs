@@ -16,7 +16,8 @@ use testbed_protocol::limits::MIB;
 use super::index::Index;
 use super::repository::{Packs, Repository, check_refs};
 use super::shelf::Shelf;
-use super::{Scratch, children, lock};
+use super::{Scratch, lock};
+use crate::folders::children;
 use crate::git::{Blobs, ObjectFormat, Oid};
 use crate::message::{Commits, Depth, History};
 use crate::node::{Entry, Mode, Node, Tally};
@@ -119,7 +120,7 @@ impl Histories {
         Some(stored[0].clone())
     }
 
-    /// Commits that the box surely holds. Shallow histories would cut a full one short, so the two
+    /// Commits that the box holds. Shallow histories would cut a full one short, so the two
     /// kinds are not mixed.
     pub fn held(&self, depth: Depth) -> Commits {
         let (mut tips, mut shallow) = (BTreeSet::new(), BTreeSet::new());
@@ -182,23 +183,20 @@ fn import(
     index: &Index,
     history: &History,
 ) -> Result<Arc<Node>> {
-    let nearest = {
+    let last_used = {
         let stored = lock(&shelf.histories.stored);
-        let same = stored.iter().find(|other| other.history.commit == history.commit);
-        same.or(stored.first()).cloned()
-    };
-    let mut blobs = HashMap::new();
-    if let Some(nearest) = &nearest {
-        if nearest.history.commit == history.commit {
-            return Ok(nearest.tree.clone());
+        if let Some(same) = stored.iter().find(|other| other.history.commit == history.commit) {
+            return Ok(same.tree.clone());
         }
-        for listed in nearest.index()?.entries()? {
-            blobs.extend(
-                nearest
-                    .tree
-                    .get(listed.path)
-                    .map(|entry| (listed.oid(), Some((entry.hash, entry.size)))),
-            );
+        stored.first().cloned()
+    };
+    // Most blobs are also in the last commit, and need not be read again.
+    let mut blobs = HashMap::new();
+    if let Some(last) = &last_used {
+        for listed in last.index()?.entries()? {
+            if let Some(entry) = last.tree.get(listed.path) {
+                blobs.insert(listed.oid(), Some((entry.hash, entry.size)));
+            }
         }
     }
 

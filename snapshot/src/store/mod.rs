@@ -29,6 +29,7 @@ use tempfile::TempDir;
 use testbed_protocol::Project;
 
 use crate::FORMAT;
+use crate::folders::children;
 use shelf::Shelf;
 pub use stage::Staged;
 pub use tree::Tree;
@@ -97,7 +98,7 @@ impl Store {
         Ok(shelf)
     }
 
-    /// The seeds that no job uses, and each project's content that no job uses.
+    /// The seeds that no job uses, and each project as a whole.
     pub fn evictable(&self) -> Result<Vec<Evictable>> {
         let mut found = Vec::new();
         for folder in children(&self.projects)? {
@@ -107,18 +108,15 @@ impl Store {
                 Some(shelf) => shelf.seeds.idle(),
                 None => seeds::on_disk(&folder).into_iter().map(|seed| (seed, last_used)).collect(),
             };
-            let seeds = seeds.into_iter();
-            found.extend(seeds.map(|(path, last_used)| Evictable {
-                path,
-                kind: EvictableKind::Built,
-                last_used,
-            }));
+            for (path, last_used) in seeds {
+                found.push(Evictable { path, kind: EvictableKind::Built, last_used });
+            }
             found.push(Evictable { path: folder, kind: EvictableKind::Fetched, last_used });
         }
         Ok(found)
     }
 
-    /// Whether anything was removed. What a [`Tree`] uses never is.
+    /// Whether anything was removed. Of a project in use, only what no [`Tree`] needs is.
     pub fn evict(&self, item: &Evictable) -> Result<bool> {
         let project = item.path.ancestors().find(|folder| folder.parent() == Some(&self.projects));
         let Some(project) = project.filter(|_| item.path.exists()) else {
@@ -172,11 +170,26 @@ impl Scratch {
     }
 }
 
-fn children(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
-}
-
 /// No lock here guards a change that a panic could leave half done.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_two_builds_the_first_stays_and_nothing_is_left_over() {
+        let folder = TempDir::new().unwrap();
+        let scratch = Scratch(folder.path().into());
+        let build = |target, text| {
+            scratch.build(&folder.path().join(target), |new| Ok(fs::write(new.join("a"), text)?))
+        };
+        build("target", "first").unwrap();
+        build("target", "second").unwrap();
+        assert!(build("no/place", "third").is_err());
+        assert_eq!(fs::read(folder.path().join("target/a")).unwrap(), b"first");
+        assert_eq!(children(folder.path()).unwrap().len(), 1);
+    }
 }

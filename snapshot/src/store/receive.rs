@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use testbed_protocol::limits::MIB;
 
 use super::forest::{Lacking, NODE_BYTES};
+use super::histories::{self, Stored};
 use super::shelf::Shelf;
 use super::tree::Tree;
-use crate::message::{Need, Offer};
+use crate::message::{Commits, Need, Offer};
 use crate::wire::Wire;
 
 const GIFT_BYTES: u64 = MIB;
@@ -22,11 +23,7 @@ pub fn receive(shelf: Arc<Shelf>, pipe: impl Read + Write) -> Result<Tree> {
 
     let history = match shelf.histories.get(&offer.history) {
         Some(history) => history,
-        None => {
-            ask(&mut wire, &Need::History(shelf.histories.held(offer.depth)))?;
-            super::histories::receive(&shelf, offer.history, &mut wire)
-                .context("taking the history")?
-        }
+        None => fetch_history(&shelf, &mut wire, &offer).context("taking the history")?,
     };
 
     // Each turn brings a level of nodes, and the search refuses a tree that is too tall.
@@ -52,6 +49,23 @@ pub fn receive(shelf: Arc<Shelf>, pipe: impl Read + Write) -> Result<Tree> {
 fn ask(wire: &mut Wire<impl Write>, need: &Need) -> Result<()> {
     wire.send(need)?;
     Ok(wire.flush()?)
+}
+
+fn fetch_history(
+    shelf: &Shelf,
+    wire: &mut Wire<impl Read + Write>,
+    offer: &Offer,
+) -> Result<Arc<Stored>> {
+    let mut beyond = |held| {
+        ask(wire, &Need::History(held))?;
+        histories::receive(shelf, offer.history, wire)
+    };
+    let held = shelf.histories.held(offer.depth);
+    if held.tips.is_empty() {
+        return beyond(held);
+    }
+    // Commits from a partial clone lack objects that the next pack may build on. A whole one needs none.
+    beyond(held).or_else(|first| beyond(Commits::default()).or(Err(first)))
 }
 
 fn fetch(shelf: &Shelf, wire: &mut Wire<impl Read + Write>, lacking: &Lacking) -> Result<()> {

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use testbed_protocol::limits::MIB;
 
 use super::checkout::Checkout;
-use super::children;
+use crate::folders::children;
 use crate::git::{Git, ObjectFormat, Oid};
 use crate::message::{History, Target};
 use crate::node::Tally;

@@ -12,8 +12,9 @@ use blake3::Hash;
 
 use super::checkout::past_second;
 use super::shelf::Shelf;
-use super::{Scratch, children, lock};
+use super::{Scratch, lock};
 use crate::diff::unshared_leaves;
+use crate::folders::children;
 use crate::node::Node;
 
 /// Enough for a few branches that are far apart.

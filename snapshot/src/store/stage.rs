@@ -12,6 +12,7 @@ use super::repository::Packs;
 use super::seeds::Seed;
 use super::tree::Tree;
 use crate::diff::Diff;
+use crate::folders::any_has;
 use crate::node::{Entry, Mode, Node};
 use crate::path::RelPath;
 
@@ -33,12 +34,10 @@ impl Tree {
             Some(seed) => seed,
             None => self.new_seed()?,
         };
-        let in_a_layer =
-            |path: &RelPath| layers.iter().any(|layer| layer.join(path).symlink_metadata().is_ok());
         let old = seed.tree.clone();
         let mut diff = Diff::between(&old, &self.root);
         let mut hidden = Hidden::by(&diff, &old, &self.root);
-        if hidden.whiteouts.iter().chain(&hidden.reshaped).any(in_a_layer) {
+        if hidden.whiteouts.iter().chain(&hidden.reshaped).any(|path| any_has(layers, path)) {
             // What hides part of this seed would hide part of the layer too.
             seed = shelf.seeds.of(shelf, &self.root)?;
             (diff, hidden) = Default::default();
@@ -92,7 +91,7 @@ impl Tree {
     /// Work that makes later jobs quick and keeps the store in bounds, for when no caller waits.
     pub fn maintain(&self) -> Result<()> {
         let shelf = &self.shelf;
-        if shelf.seeds.nearest(&self.root).is_some_and(|seed| self.is_far_from(&seed.tree)) {
+        if shelf.seeds.nearest(&self.root).is_some_and(|seed| is_far(&seed.tree, &self.root)) {
             self.dot_git_over(&*self.new_seed()?)?;
         }
         shelf.seeds.trim(&shelf.scratch)?;
@@ -100,14 +99,10 @@ impl Tree {
         shelf.tidy()
     }
 
-    fn is_far_from(&self, base: &Node) -> bool {
-        Diff::between(base, &self.root).cost() > LARGE_DIFFERENCE.max(self.root.tally.files / 100)
-    }
-
     /// A seed of HEAD where that is near, since other worktrees will be near it too.
     fn new_seed(&self) -> Result<Arc<Seed>> {
         let head = &self.history.tree;
-        self.shelf.seeds.of(&self.shelf, if self.is_far_from(head) { &self.root } else { head })
+        self.shelf.seeds.of(&self.shelf, if is_far(head, &self.root) { &self.root } else { head })
     }
 
     /// A lower folder that holds only `.git`, made once for a history and a seed.
@@ -120,6 +115,10 @@ impl Tree {
         }
         Ok(folder)
     }
+}
+
+fn is_far(base: &Node, tree: &Node) -> bool {
+    Diff::between(base, tree).cost() > LARGE_DIFFERENCE.max(tree.tally.files / 100)
 }
 
 /// The paths at which a seed must not show through.
@@ -148,5 +147,47 @@ impl Hidden {
             .reshaped
             .extend(emptied.filter_map(|entry| Some(old.get(entry.path.as_bytes())?.path.clone())));
         hidden
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(path: &str) -> Entry {
+        Entry { mode: Mode::File, ..Entry::folder(RelPath::new(path).unwrap()) }
+    }
+
+    #[test]
+    fn a_large_tree_is_far_from_a_seed_past_a_hundredth_of_its_files() {
+        let files: Vec<_> = (0..20_100).map(|n| file(&format!("{n:05}"))).collect();
+        let without = |count: usize| Node::build(files[count..].to_vec()).unwrap();
+        let tree = without(0);
+        assert_eq!([201, 202].map(|count| is_far(&without(count), &tree)), [false, true]);
+    }
+
+    #[test]
+    fn only_what_nothing_covers_is_whited_out() {
+        let old = [
+            "a/gone",
+            "a/kept",
+            "b/c/gone",
+            "b/gone",
+            "edited",
+            "emptied",
+            "to-file/x",
+            "to-folder",
+        ];
+        let old = Node::build(old.map(file)).unwrap();
+        let edited = Entry { size: 1, ..file("edited") };
+        let emptied = Entry { mode: Mode::Folder, ..file("emptied") };
+        let new =
+            Node::build([file("a/kept"), edited, emptied, file("to-file"), file("to-folder/x")])
+                .unwrap();
+        let Hidden { whiteouts, reshaped } = Hidden::by(&Diff::between(&old, &new), &old, &new);
+        assert_eq!(
+            format!("{whiteouts:?} {reshaped:?}"),
+            r#"["a/gone", "b"] ["to-folder", "emptied"]"#
+        );
     }
 }
