@@ -109,6 +109,46 @@ fn a_repository_with_no_commit_works() {
 }
 
 #[test]
+fn a_detached_head_stays_detached() {
+    let world = World::new("echo x > a");
+    world.repo.commit("git checkout -q --detach; echo y > a");
+    let snapshot = world.scan();
+    assert_eq!(snapshot.head(), Some(&*world.repo.sh("git rev-parse HEAD")));
+    let job = world.copy(&world.send(&snapshot).0);
+    assert_same(
+        &job,
+        &world.repo,
+        &["git rev-parse HEAD --symbolic-full-name HEAD", "git diff main..."],
+    );
+}
+
+#[test]
+fn a_base_far_behind_is_left_out_unless_it_is_the_first() {
+    let world = World::unborn("");
+    world.repo.sh(
+        r"for i in $(seq 1003); do printf 'commit refs/heads/side\ncommitter A <a@example.com> %s +0000\ndata 0\n' $i; done |
+          git fast-import --quiet
+          git checkout -q side; git branch main side~1001; git branch master side~1000
+          git update-ref refs/remotes/origin/main side~1002",
+    );
+    let job = world.job();
+    assert_eq!(job.sh("git for-each-ref --format='%(refname:short)'"), "master\nside\norigin/main");
+    assert_same(&job, &world.repo, &["git rev-parse master origin/main"]);
+}
+
+#[test]
+fn a_commit_may_build_on_what_a_partial_clone_left_out() {
+    let world = World::unborn("");
+    world.repo.commit("mkdir hidden; seq 5000 > hidden/a; git config uploadpack.allowFilter true");
+    world.repo.sh("git clone -q --filter=blob:none --sparse \"file://$PWD\" ../partial");
+    world.job_of(&Repo(world.path("partial")));
+    world.repo.commit("seq 4999 > hidden/a");
+    let job = world.job();
+    assert_eq!(job.files(), world.repo.files());
+    assert_same(&job, &world.repo, &["git show HEAD:hidden/a"]);
+}
+
+#[test]
 fn shallow_and_partial_clones_work() {
     let world = World::unborn("");
     world.repo.commit("mkdir hidden; echo x > hidden/a; git config uploadpack.allowFilter true");
@@ -130,8 +170,9 @@ fn shallow_and_partial_clones_work() {
 }
 
 #[test]
-fn a_sha256_repository_works() {
+fn a_sha256_repository_works_also_in_a_project_that_has_sha1() {
     let world = World::unborn("--object-format=sha256");
+    world.job_of(&World::new("echo x > a").repo);
     world.repo.commit("echo x | tee a b");
     world.repo.write("a", "y");
     assert_same(&world.job(), &world.repo, &["git rev-parse HEAD", "git status --short"]);
@@ -151,11 +192,15 @@ fn git_status_in_the_job_reads_only_what_changed_and_misses_nothing() {
 fn many_commits_do_not_leave_many_packs() {
     let world = World::new("git checkout -qb side");
     world.repo.sh("git branch main");
-    for round in 0..26 {
-        world.repo.commit(&format!("echo {round} > a"));
+    let packs_after = |rounds: std::ops::Range<u32>| {
+        for round in rounds {
+            world.repo.commit(&format!("echo {round} > a"));
+            world.sync();
+        }
         world.sync().0.maintain().unwrap();
-    }
-    let job = world.job();
-    assert!(job.sh("ls .git/objects/pack/*.pack").lines().count() < 10);
-    assert_same(&job, &world.repo, &["git log -p"]);
+        world.job().sh("ls .git/objects/pack/*.pack").lines().count()
+    };
+    assert_eq!(packs_after(0..24), 24);
+    assert!(packs_after(24..26) < 10);
+    assert_same(&world.job(), &world.repo, &["git log -p"]);
 }

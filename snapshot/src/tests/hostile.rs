@@ -1,17 +1,14 @@
 //! What a box does with a caller that breaks the rules.
 
 use std::collections::HashMap;
-use std::io::{self, Read, Write};
 
 use bytes::Bytes;
 use proptest::prelude::*;
-use serde::Serialize;
 
 use super::properties::seeded;
 use super::*;
 use crate::git::ObjectFormat;
 use crate::message::{Commits, History, Need, Offer, Ref, Target};
-use crate::wire::Wire;
 use crate::{Depth, Hash, RelPath};
 
 /// A node as it is encoded, without the checks.
@@ -157,34 +154,10 @@ fn a_bad_history_is_refused() {
     assert_fails(caller.offer(&world, tree), "hooks/pre-commit is not the name of a ref");
 }
 
-/// A caller that says fixed bytes and hears nothing.
-struct Script<'a>(&'a [u8]);
-
-impl Read for Script<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer)
-    }
-}
-
-impl Write for Script<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-fn block(bytes: &[u8]) -> Vec<u8> {
-    let block = zstd::bulk::compress(bytes, 1).unwrap();
-    [&(block.len() as u32).to_le_bytes(), &block[..]].concat()
-}
-
 #[test]
 fn oversized_input_is_refused_unread() {
     let world = World::unborn("");
-    let hear = |bytes: &[u8]| world.store.receive(&"shop".parse().unwrap(), Script(bytes));
+    let hear = |bytes: &[u8]| world.hear(bytes);
     assert_fails(hear(&block(&vec![0; 64 << 20])), "malformed or too large");
     assert_fails(hear(&block(b"")), "malformed or too large");
     assert_fails(hear(&[0xff; 4]), "malformed or too large");
@@ -205,16 +178,29 @@ fn mangled_conversations_give_the_offered_tree_or_an_error() {
             .unwrap();
     let plain = [&(offer.len() as u64).to_le_bytes(), &offer[..]].concat();
     proptest!(seeded(300), |(flips in prop::collection::vec((0..plain.len(), any::<u8>()), 0..3), compressed: bool)| {
-        let mangle = |mut bytes: Vec<u8>| {
-            let length = bytes.len();
-            flips.iter().for_each(|(at, bits)| bytes[at % length] ^= bits);
-            bytes
-        };
-        let said = if compressed { mangle(block(&plain)) } else { block(&mangle(plain.clone())) };
-        match world.store.receive(&"shop".parse().unwrap(), Script(&said)) {
+        match world.hear(&mangled(&plain, &flips, compressed)) {
             Ok(got) => prop_assert!(got.id() == tree && got.entries().count() == 3),
             Err(_) => prop_assert!(!flips.is_empty()),
         }
+    });
+}
+
+#[test]
+fn no_tree_with_a_wrong_hash_or_an_escaping_path_is_taken() {
+    let world = World::unborn("");
+    let name = prop::sample::select(&["a", "b", "é", "a", "", ".", "..", ".git", ".GIT"][..]);
+    let content = || prop::collection::vec(0..2_u8, 2);
+    let cases =
+        (prop::collection::vec(name, 1..3), content(), prop::option::of(content()), any::<u64>());
+    proptest!(seeded(100), |((names, meant, swapped, salt) in cases)| {
+        let salted = |bytes: &[u8]| [bytes, &salt.to_le_bytes()].concat();
+        let (path, meant, sent) = (names.join("/"), salted(&meant), salted(swapped.as_ref().unwrap_or(&meant)));
+        let (mut caller, hash) = (Caller::default(), blake3::hash(&meant));
+        caller.objects.insert(hash, sent.clone());
+        let tree = caller.node(Raw::Leaf(vec![(path.as_bytes(), Mode::File, 10, hash)]));
+        let sound = sent == meant && names.iter().all(|name| name.starts_with(char::is_alphabetic));
+        let taken = caller.offer(&world, tree).ok().map(|tree| tree.read(&path).unwrap().unwrap());
+        prop_assert_eq!(taken, sound.then_some(meant));
     });
 }
 
@@ -233,4 +219,18 @@ proptest! {
             prop_assert!(!path.to_string().contains(char::is_control));
         }
     }
+}
+
+#[test]
+fn no_reader_takes_a_block_that_unpacks_past_its_limit() {
+    let world = World::new("true");
+    let (snapshot, options) = (world.scan(), super::results::options(&["**"], true));
+    proptest!(seeded(12), |(start in prop::collection::vec(any::<u8>(), 0..64), excess in 1..4_usize << 20)| {
+        let mut plain = start;
+        plain.resize((1 << 20) + excess, 0);
+        let bomb = block(&plain);
+        assert_fails(world.hear(&bomb), "malformed or too large");
+        assert_fails(snapshot.send(Script::new(&bomb), |_| {}), "malformed or too large");
+        assert_fails(world.try_apply(&bomb, &options), "malformed or too large");
+    });
 }

@@ -1,5 +1,6 @@
 //! Both sides together, over a socket pair and real git repositories.
 
+mod conversation;
 mod history;
 mod hostile;
 mod properties;
@@ -10,6 +11,7 @@ mod worktree;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
@@ -17,8 +19,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use serde::Serialize;
 use tempfile::TempDir;
 
+use crate::wire::Wire;
 use crate::{Mode, ScanOptions, Sent, Snapshot, Store, Tree, Worktree};
 
 type Files = BTreeMap<PathBuf, (Mode, Vec<u8>)>;
@@ -86,6 +90,11 @@ impl World {
 
     fn sync(&self) -> (Tree, Sent) {
         self.send(&self.scan())
+    }
+
+    /// What the box makes of a caller that says `bytes`.
+    fn hear(&self, bytes: &[u8]) -> anyhow::Result<Tree> {
+        self.store.receive(&"shop".parse().unwrap(), Script::new(bytes))
     }
 
     fn copy(&self, tree: &Tree) -> Repo {
@@ -191,6 +200,59 @@ fn overlay(folders: &[PathBuf]) -> Files {
         files.extend(file.map(|file| (name.into(), file)));
     }
     files
+}
+
+/// A peer that says fixed bytes, whatever it hears.
+struct Script<'a> {
+    says: &'a [u8],
+    heard: Vec<u8>,
+}
+
+impl<'a> Script<'a> {
+    fn new(says: &'a [u8]) -> Self {
+        Self { says, heard: Vec::new() }
+    }
+}
+
+impl Read for Script<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.says.read(buffer)
+    }
+}
+
+impl Write for Script<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.heard.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// `messages` as they are on the wire.
+fn said(messages: impl IntoIterator<Item: Serialize>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let mut wire = Wire::new(&mut bytes);
+    messages.into_iter().for_each(|message| wire.send(&message).unwrap());
+    wire.flush().unwrap();
+    bytes
+}
+
+/// One compressed block, of any size.
+fn block(bytes: &[u8]) -> Vec<u8> {
+    let block = zstd::bulk::compress(bytes, 1).unwrap();
+    [&(block.len() as u32).to_le_bytes(), &block[..]].concat()
+}
+
+/// `plain` as a block with bits flipped, after it is compressed or before.
+fn mangled(plain: &[u8], flips: &[(usize, u8)], compressed: bool) -> Vec<u8> {
+    let flip = |mut bytes: Vec<u8>| {
+        let length = bytes.len();
+        flips.iter().for_each(|(at, bits)| bytes[at % length] ^= bits);
+        bytes
+    };
+    if compressed { flip(block(plain)) } else { block(&flip(plain.to_vec())) }
 }
 
 /// Bytes that do not compress.

@@ -1,6 +1,6 @@
 //! Artifacts and `--pull`.
 
-use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::time::SystemTime;
 
 use proptest::prelude::*;
@@ -8,14 +8,15 @@ use proptest::prelude::*;
 use super::properties::seeded;
 use super::*;
 use crate::results::{Purpose, Record};
-use crate::wire::Wire;
 use crate::{Applied, ApplyOptions, FORMAT, RelPath, check_globs};
 
-fn options(artifacts: &[&str], pull: bool) -> ApplyOptions {
+pub fn options(artifacts: &[&str], pull: bool) -> ApplyOptions {
     let artifacts = artifacts.iter().map(|glob| glob.to_string()).collect();
     let since = SystemTime::now();
     // The kernel's clock for files lags, and an edit that follows must fall after `since`.
-    std::thread::sleep(Duration::from_millis(25));
+    while tempfile::tempfile().unwrap().metadata().unwrap().modified().unwrap() <= since {
+        std::thread::sleep(Duration::from_millis(1));
+    }
     ApplyOptions { artifacts, pull, into: None, label: "j".into(), since }
 }
 
@@ -29,7 +30,11 @@ impl World {
         archive
     }
 
-    fn try_apply(&self, archive: &[u8], options: &ApplyOptions) -> anyhow::Result<Applied> {
+    pub(super) fn try_apply(
+        &self,
+        archive: &[u8],
+        options: &ApplyOptions,
+    ) -> anyhow::Result<Applied> {
         Worktree::discover(&self.repo.0)?.apply_results(&self.path("state"), archive, options)
     }
 
@@ -105,6 +110,36 @@ fn an_artifact_that_was_edited_or_committed_since_is_the_users() {
 }
 
 #[test]
+fn an_ignored_link_or_a_file_as_new_as_the_job_is_the_users() {
+    let world = World::new("echo '*.log' > .gitignore; ln -s .gitignore link.log");
+    assert_eq!(
+        world.round_trip("echo job > link.log", &options(&["*.log"], false)),
+        "!link.log.testbed-j"
+    );
+    world.repo.write("a.log", "mine");
+    let written = world.repo.0.join("a.log").metadata().unwrap();
+    let since =
+        SystemTime::UNIX_EPOCH + Duration::new(written.ctime() as u64, written.ctime_nsec() as u32);
+    let options = ApplyOptions { since, ..options(&["*.log"], false) };
+    assert_eq!(world.round_trip("echo job > a.log", &options), "!a.log.testbed-j");
+}
+
+#[test]
+fn a_long_name_is_shortened_for_the_jobs_version() {
+    let name = "n".repeat(255);
+    let world = World::new(&format!("echo mine > {name}"));
+    let home = world.round_trip(&format!("echo job > {name}"), &options(&["*"], false));
+    assert_eq!(home, format!("!{}.testbed-j", &name[..245]));
+}
+
+#[test]
+fn a_shard_pulls_to_the_sources_own_places() {
+    let world = World::new("echo x > a");
+    let options = ApplyOptions { into: Some("shard".into()), ..options(&["*.xml"], true) };
+    assert_eq!(world.round_trip("echo y | tee a b.xml", &options), "shard/b.xml +a");
+}
+
+#[test]
 fn shards_are_kept_apart() {
     let world = World::new("true");
     for shard in ["1", "2"] {
@@ -147,6 +182,27 @@ fn pull_keeps_both_where_the_user_edited_meanwhile() {
     assert_eq!(world.repo.sh("cat both deleted-there new | uniq; test ! -e deleted-here"), "mine");
 }
 
+/// A hard link stands in for a file system that folds case, where `A` and `a` are one file too.
+#[test]
+fn a_rename_never_deletes_the_file_that_its_new_name_leads_to() {
+    let world = World::new("echo x | tee moved edited");
+    let options = options(&[], true);
+    let archive = world.pack("mv moved a; mv edited b; echo y > b", &options);
+    world.repo.sh("ln moved a; ln edited b");
+    assert_eq!(world.apply(&archive, &options), "!b.testbed-j !edited !moved");
+    assert_eq!(world.repo.sh("cat moved edited b.testbed-j"), "x\nx\ny");
+}
+
+#[test]
+fn a_deletion_spares_a_folder_and_needs_no_file() {
+    let world = World::new("echo x | tee a b");
+    world.repo.sh("mkdir sub; git update-index --add --cacheinfo 160000,$(printf %040d 1),sub");
+    let options = options(&[], true);
+    let archive = world.pack("rm -r a b sub", &options);
+    world.repo.sh("rm a b; mkdir a");
+    assert_eq!(world.apply(&archive, &options), "!a");
+}
+
 #[test]
 fn the_layer_stays_on_the_box() {
     let world = World::new("true");
@@ -173,6 +229,14 @@ fn a_report_that_was_sent_is_an_artifact_only_if_the_job_writes_it_again() {
     for (script, home) in [("echo 1 > a.xml", "a.xml"), ("echo 1 > a.xml", "a.xml"), ("true", "")] {
         assert_eq!(world.round_trip(script, &options(&["*.xml"], false)), home);
     }
+}
+
+#[test]
+fn a_file_that_was_sent_is_an_artifact_by_its_time_or_by_its_bytes() {
+    let world = World::new("echo x | tee untouched touched backdated");
+    let script =
+        "touch touched; cp -p backdated ../old; echo y > backdated; touch -r ../old backdated";
+    assert_eq!(world.round_trip(script, &options(&["*"], false)), "touched !backdated.testbed-j");
 }
 
 #[test]
@@ -262,6 +326,21 @@ fn a_damaged_or_unasked_result_changes_nothing() {
         "?a ?a ?b\\u{1b}"
     );
     assert_eq!(world.repo.sh("git status --short"), "");
+}
+
+#[test]
+fn a_mangled_archive_brings_no_wrong_bytes() {
+    let world = World::unborn("");
+    let (worktree, options) = (Worktree::discover(&world.repo.0).unwrap(), options(&["a"], false));
+    let whole = archive(FORMAT, &[("a", Purpose::Artifact, Some(Mode::File))], b"..");
+    let plain = zstd::bulk::decompress(&whole[4..], 1000).unwrap();
+    proptest!(seeded(300), |(flips in prop::collection::vec((0..plain.len(), any::<u8>()), 0..3), compressed: bool)| {
+        let applied = worktree.apply_results(&world.path("state"), &mangled(&plain, &flips, compressed)[..], &options);
+        let files = world.repo.files();
+        prop_assert!(files.iter().all(|(path, (_, bytes))| path == "a" && bytes == b".."), "{:?}", files);
+        prop_assert!(!flips.is_empty() || (applied.is_ok() && files.len() == 1));
+        _ = fs::remove_file(world.repo.0.join("a"));
+    });
 }
 
 #[test]

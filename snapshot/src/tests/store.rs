@@ -3,7 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 
 use super::*;
-use crate::EvictableKind;
+use crate::git::ObjectFormat;
+use crate::message::{Commits, History, Offer};
+use crate::node::Node;
+use crate::{Depth, Entry, EvictableKind, RelPath};
 
 fn evict_all(world: &World) {
     for item in world.store.evictable().unwrap() {
@@ -56,13 +59,18 @@ fn seeds_and_what_was_made_for_them_stay_few() {
     let world = World::new("echo x > a");
     world.stage(&world.sync().0, &[]);
     for round in 0..8 {
-        let big = fs::File::create(world.repo.0.join("big")).unwrap();
-        big.set_len(13_500_000 + round).unwrap();
+        world.repo.sh(&format!(
+            "mkdir -p many; cd many; for i in $(seq 201); do echo {round} > $i; done"
+        ));
         world.sync().0.maintain().unwrap();
     }
     let count =
         |folders| world.repo.sh(&format!("ls ../store/projects/*/{folders}")).lines().count();
     assert_eq!([count("seeds"), count("histories/*/over")], [6, 6]);
+    assert_eq!(
+        world.repo.sh("cat ../store/projects/*/seeds/*/many/1 | sort | tail -5 | xargs"),
+        "3 4 5 6 7"
+    );
 }
 
 #[test]
@@ -105,6 +113,16 @@ fn set_up_gets_only_the_chosen_files() {
     assert_eq!(folder.sh("find . -type f | sort"), "./a/in\n./ab/in");
     assert_eq!([tree.under("a/").count(), tree.under("").count()], [2, 3]);
     assert_eq!(tree.read("a").unwrap(), None);
+}
+
+#[test]
+fn permissions_are_the_same_whatever_the_folder_had() {
+    let world =
+        World::new("mkdir a; echo x | tee a/file a/tool; chmod 600 a/file; chmod 700 a/tool");
+    let [workspace] = layer(&world, "chmod 700 .");
+    world.sync().0.copy_to(&workspace).unwrap();
+    let permissions = |path| workspace.join(path).metadata().unwrap().mode() & 0o7777;
+    assert_eq!(["", "a", "a/file", "a/tool"].map(permissions), [0o755, 0o755, 0o644, 0o755]);
 }
 
 #[test]
@@ -151,6 +169,85 @@ fn eviction_spares_what_a_job_uses_also_after_a_restart() {
     assert!(stored_bytes(&world) < 100);
     assert_fails(world.store.load(&world.path("saved")), "no longer holds");
     assert_eq!(world.job().files(), world.repo.files());
+}
+
+#[test]
+fn an_idle_seed_goes_while_another_is_in_use() {
+    let world = World::new("echo x > a");
+    let (busy, _) = world.sync();
+    let seed = world.stage(&busy, &[])[2].clone();
+    let as_listed_earlier = crate::Evictable {
+        path: seed.clone(),
+        kind: EvictableKind::Built,
+        last_used: std::time::UNIX_EPOCH,
+    };
+    world.repo.sh("touch $(seq 201)");
+    world.sync().0.maintain().unwrap();
+    assert!(!world.store.evict(&as_listed_earlier).unwrap());
+
+    let [idle, project] = &world.store.evictable().unwrap()[..] else {
+        panic!("one seed is idle");
+    };
+    assert!(world.store.evict(idle).unwrap() && !idle.path.exists() && seed.exists());
+    assert_eq!([(); 2].map(|()| world.store.evict(project).unwrap()), [true, false]);
+    assert_eq!(world.copy(&busy).names(), "a");
+}
+
+#[test]
+fn a_restart_keeps_the_seeds_and_the_time_of_the_last_sync_and_drops_what_was_half_made() {
+    let mut world = World::new("echo x > a");
+    let seed = world.stage(&world.sync().0, &[])[2].clone();
+    world.repo.sh("cd ../store; touch scratch/half; cd projects/*; mkdir seeds/junk histories/junk; touch -t 200101010000 .");
+    let before = std::time::SystemTime::now();
+    world.sync();
+    world.restart();
+    assert!(world.store.evictable().unwrap().iter().all(|item| item.last_used >= before));
+    assert_eq!(world.stage(&world.sync().0, &[])[2], seed);
+    assert_eq!(world.repo.sh("find ../store -name half -o -name junk"), "");
+}
+
+/// Gives the box a tree of one file in one turn, with the empty history that `key` stands for.
+fn offer(world: &World, key: u8, content: &str) -> Tree {
+    let (hash, size) = (blake3::hash(content.as_bytes()), content.len() as u64);
+    let tree =
+        Node::build([Entry { path: RelPath::new("a").unwrap(), mode: Mode::File, size, hash }])
+            .unwrap();
+    let (gifts, depth) = (vec![tree.body.encode().into(), content.to_owned().into()], Depth::Full);
+    let offer = Offer { tree: tree.id, history: blake3::hash(&[key]), depth, gifts };
+    let history = History {
+        format: ObjectFormat::Sha1,
+        depth,
+        commit: None,
+        commits: Commits::default(),
+        refs: Vec::new(),
+    };
+    let no_pack = ();
+    world.hear(&[said([offer]), said([history]), said([no_pack])].concat()).unwrap()
+}
+
+#[test]
+fn the_content_of_all_but_the_last_trees_is_swept_now_and_then() {
+    let world = World::unborn("");
+    let segments_after = |rounds: std::ops::Range<u32>| {
+        let trees = rounds.map(|round| offer(&world, 0, &round.to_string()));
+        trees.last().unwrap().maintain().unwrap();
+        world.repo.sh("ls ../store/projects/*/content").lines().count()
+    };
+    // The history has a segment too.
+    assert_eq!(segments_after(0..254), 255);
+    assert_eq!(segments_after(254..255), 65);
+    assert_eq!(segments_after(255..300), 110);
+}
+
+#[test]
+fn histories_stay_few_but_one_in_use_stays() {
+    let world = World::unborn("");
+    let oldest = offer(&world, 0, "x");
+    (1..67).for_each(|key| drop(offer(&world, key, "x")));
+    oldest.maintain().unwrap();
+    let kept = world.repo.sh("ls ../store/projects/*/histories");
+    let gone = (0..67).filter(|&key| !kept.contains(&blake3::hash(&[key]).to_string()));
+    assert_eq!(gone.collect::<Vec<u8>>(), [1, 2]);
 }
 
 #[test]

@@ -106,3 +106,27 @@ fn progress_ends_at_its_total() {
     assert!(seen.len() > 10 && seen[0].total.is_none() && sent > 3_000_000);
     assert_eq!(total, Some(sent));
 }
+
+#[test]
+fn a_commit_brings_files_of_every_kind_and_equal_files_go_once() {
+    let world = World::unborn("");
+    world.repo.sh("mkdir sub; git update-index --add --cacheinfo 160000,$(printf %040d 1),sub");
+    world.repo.commit("echo x | tee file tool; chmod +x tool; ln -s file link");
+    assert_eq!(world.sync().1.turns, 2);
+    // They lie further apart than zstd looks back.
+    let content = noise(0, 1_100_000);
+    ["one", "two"].into_iter().for_each(|name| world.repo.write(name, &content));
+    assert!(world.sync().1.bytes < 1_100_000 + BOUND);
+}
+
+#[test]
+fn a_new_commit_costs_what_it_changed() {
+    let world = World::unborn("");
+    let mut content = noise(0, 100_000);
+    for most in [100_000 + BOUND, BOUND] {
+        content.push(b'x');
+        world.repo.write("big", &content);
+        world.repo.commit("true");
+        assert!(world.sync().1.bytes < most);
+    }
+}

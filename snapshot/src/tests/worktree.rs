@@ -15,6 +15,8 @@ fn git_chooses_the_files() {
     assert_eq!(world.job().names(), ".gitignore dist/tracked new out/forced");
     world.options.include = vec!["/.env.test".into(), "out".into(), "new".into(), "**/none".into()];
     assert_eq!(world.job().names(), ".env.test .gitignore dist/tracked new out/forced out/more");
+    world.options.include = vec!["d*".into(), "out/".into()];
+    assert_eq!(world.job().names(), ".gitignore dist/built dist/tracked new out/forced out/more");
 }
 
 #[test]
@@ -85,6 +87,16 @@ fn other_worktrees_inside_this_one_are_not_its_files() {
     let world = World::new("echo x > a");
     world.repo.sh("git worktree add -q .worktrees/agent");
     assert_eq!(world.job().names(), "a");
+}
+
+#[test]
+fn a_linked_worktree_sends_its_submodules_and_the_worktrees_of_other_repositories() {
+    let world = World::new(
+        "git init -q ../lib; cd ../lib; echo x > a; git add a; git commit -qm lib; cd -",
+    );
+    world.repo.sh("git worktree add -q ../second; git -C ../lib worktree add -q ../second/other
+         cd ../second; git -c protocol.file.allow=always submodule -q add ../lib lib");
+    assert_eq!(world.job_of(&Repo(world.path("second"))).names(), ".gitmodules lib/a other/a");
 }
 
 #[test]
@@ -246,11 +258,12 @@ fn twenty_runs_at_once_are_right_and_touch_nothing() {
 
 #[test]
 fn state_inside_the_worktree_is_not_sent() {
-    let world = World::new("echo x > a");
+    let world = World::new("echo x | tee a b");
     let worktree = Worktree::discover(&world.repo.0).unwrap();
     let scan = || worktree.scan(&world.repo.0.join("state"), &world.options).unwrap();
     scan();
-    assert_eq!((scan().files(), scan().bytes()), (1, 2));
+    assert_eq!((scan().files(), scan().bytes()), (2, 4));
+    assert_fails(worktree.scan(&world.repo.0, &world.options), "state folder is the worktree");
 }
 
 #[test]
@@ -280,4 +293,11 @@ fn a_worktree_past_a_limit_is_refused_before_it_is_read() {
     let huge = fs::File::create(world.repo.0.join("huge")).unwrap();
     huge.set_len(testbed_protocol::limits::TREE_BYTES + 1).unwrap();
     assert_fails(world.try_scan(&world.repo), "more than the limit of 50 GiB");
+}
+
+#[test]
+fn a_path_that_no_tree_may_hold_is_named() {
+    let world = World::unborn("");
+    world.repo.write(".g\u{200c}it/config", "");
+    assert_fails(world.try_scan(&world.repo), "it/config: the path leads into a .git folder");
 }
