@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-use testbed_protocol::{Kind, Problem, Project, Setup, limits};
+use testbed_protocol::{Kind, Problem, Project, Setup, duration, limits};
 use testbed_snapshot::Depth;
 
 pub const FILE: &str = "testbed.toml";
@@ -158,10 +158,10 @@ fn explain(text: &str, mut error: toml::de::Error) -> Problem {
 /// Reads a duration such as `90s` or `1h 30m`, for flags and config alike.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let longest = humantime::format_duration(limits::LONGEST_TIMEOUT);
-    match humantime::parse_duration(text) {
-        Ok(duration) if duration <= limits::LONGEST_TIMEOUT => Ok(duration),
-        Ok(_) => Err(format!("the limit is {longest}")),
-        Err(_) => Err("expected a number and a unit, such as 90s, 30m or 2h".into()),
+    match duration::parse(text) {
+        Some(duration) if duration <= limits::LONGEST_TIMEOUT => Ok(duration),
+        Some(_) => Err(format!("the limit is {longest}")),
+        None => Err("expected a number and a unit, such as 90s, 30m or 2h".into()),
     }
 }
 
@@ -247,6 +247,7 @@ kind = "heavy"
             ("presets.a.run = ' '", "line 1, in `presets.a.run`: expected"),
             ("setup.timeout = '30'", "line 1, in `setup.timeout`: expected"),
             ("setup.timeout = '2d'", "line 1, in `setup.timeout`: the limit"),
+            ("setup.timeout = '18446744073709551615s 1000ms'", "line 1, in `setup.timeout`: exp"),
             ("image = 'a'\nimage = 'b'", "line 2, in `image`: duplicate"),
         ] {
             let message = Config::parse(text).unwrap_err().message;

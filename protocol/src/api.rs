@@ -126,7 +126,7 @@ pub enum JobState {
         position: u32,
         /// Why it waits, such as "2 of 2 boxes busy, the group is at its maximum".
         reason: String,
-        #[serde(with = "humantime_serde")]
+        #[serde(with = "crate::duration")]
         poll_after: Duration,
         /// No box for it is healthy, and none comes up.
         #[serde(default)]
@@ -246,7 +246,7 @@ pub struct Registered {
     pub slots: Vec<SlotSpec>,
     pub bucket: String,
     pub infisical: Option<Infisical>,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "crate::duration")]
     pub heartbeat: Duration,
 }
 

@@ -32,7 +32,7 @@ pub struct JobSpec {
     pub argv: Vec<OsString>,
     /// Where the command starts, relative to the worktree's root.
     pub folder: OsString,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "crate::duration")]
     pub timeout: Duration,
     /// `None` is the box's own job image, or the host runtime if it has none.
     pub image: Option<String>,
@@ -60,7 +60,7 @@ pub struct Setup {
     pub inputs: Vec<String>,
     /// The grants whose secrets set-up gets.
     pub secrets: Vec<String>,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "crate::duration")]
     pub timeout: Duration,
     /// Which of Playwright's browsers to install. `None` is its default set.
     pub browsers: Option<Vec<String>>,

@@ -9,6 +9,7 @@ pub mod backoff;
 pub mod bucket;
 pub mod channel;
 pub mod client;
+pub mod duration;
 pub mod fallback;
 mod ids;
 mod job;

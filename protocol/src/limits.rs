@@ -69,7 +69,7 @@ pub const CHANNEL_PING: Duration = Duration::from_secs(5);
 pub const CHANNEL_SILENCE: Duration = Duration::from_secs(30);
 
 const _: () = {
-    // JSON spells a byte of an argument in up to four.
+    // JSON spells a byte of an argument in up to four, and one of a name in up to six.
     assert!(6 * ARGV_BYTES < FRAME_BYTES);
     assert!(CHUNK_BYTES < FRAME_BYTES);
     assert!(CHUNK_BYTES as u64 <= STDIN_WINDOW);

@@ -18,7 +18,7 @@ pub enum Outcome {
     },
     Cancelled,
     TimedOut {
-        #[serde(with = "humantime_serde")]
+        #[serde(with = "crate::duration")]
         limit: Duration,
     },
     /// The kernel killed one of its processes at the limit, in bytes, and the command failed.
