@@ -8,9 +8,9 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
-use object_store::aws::{AmazonS3Builder, AwsCredential};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential};
 use object_store::buffered::BufWriter;
-use object_store::{CredentialProvider, ObjectStore, ObjectStoreExt, path::Path};
+use object_store::{ClientConfigKey, CredentialProvider, ObjectStore, ObjectStoreExt, path::Path};
 use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio_util::codec::{Encoder, FramedRead};
 use tokio_util::io::StreamReader;
@@ -40,6 +40,9 @@ impl Bucket {
         let store = AmazonS3Builder::from_env()
             .with_bucket_name(name)
             .with_region(region)
+            // By default a whole request has 30 s, which is too little for results on a slow link.
+            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "1h")
+            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::ReadTimeout), "30s")
             .with_credentials(Arc::new(Chain(identity)))
             .build()?;
         Ok(Self(Arc::new(store)))

@@ -29,7 +29,7 @@ pub async fn replay(bucket: &Bucket, job: &JobId, sink: &mut Sink) -> Result<()>
         && !ui::is_closed()
     {
         let seen = sink.cursor.saturating_sub(position);
-        position += piece.len();
+        position = piece.len().saturating_add(position);
         if seen < piece.len() {
             Sink::ready().await;
             sink.push(match piece {
@@ -68,4 +68,23 @@ async fn once_stored<T>(
         format!("the bucket has no {what} of job {job}"),
         "it has expired, or the box went away before it could store it",
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_late_upload_is_waited_for_but_not_for_ever() {
+        let (job, asked) = (JobId::random(), Cell::new(0));
+        let late = async || Ok((asked.replace(asked.get() + 1) == 5).then_some("stored"));
+        assert_eq!(once_stored(&job, "log", late).await.unwrap(), "stored");
+
+        let began = tokio::time::Instant::now();
+        let never = once_stored(&job, "log", async || Ok(None::<()>)).await.unwrap_err();
+        assert_eq!(never.to_string(), format!("the bucket has no log of job {job}"));
+        assert!((UPLOAD..2 * UPLOAD).contains(&began.elapsed()));
+    }
 }

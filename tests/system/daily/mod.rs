@@ -1,5 +1,6 @@
 //! Everything around `run`.
 
+mod bucket;
 mod connections;
 mod durable;
 mod operators;
