@@ -1,24 +1,29 @@
 //! The way to a fleet's API and bucket. Only an explicit [`Target::Local`] leads to this machine.
 
 use std::cell::Cell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use serde::{Deserialize, Serialize};
 use testbed_protocol::api::{BoxStatus, Call, Find, JobState, JobView, Status};
 use testbed_protocol::aws::Identity;
 use testbed_protocol::backoff::Backoff;
 use testbed_protocol::bucket::Bucket;
 use testbed_protocol::client::{CallError, Client};
-use testbed_protocol::{FLEET_VARIABLE, Problem, limits};
+use testbed_protocol::{BoxId, FLEET_VARIABLE, Problem, limits, tls};
 
 use crate::context::variable;
 use crate::fallback::Liaison;
 
-/// A local control plane that is silent this long has been stopped, and is not coming back.
+/// A local control plane that is silent this long has died, and nobody has started another.
 const LOCAL_SILENCE: Duration = Duration::from_secs(60);
+/// How long, and on how many other boxes, a caller tests its own path to the fleet.
+const PROBE: Duration = Duration::from_secs(4);
+const BOXES_PROBED: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -32,24 +37,39 @@ pub struct Fleet {
     pub client: Client,
     pub identity: Arc<Identity>,
     pub target: Target,
+    /// In local mode.
+    socket: Option<PathBuf>,
     silent_since: Cell<Option<Instant>>,
+}
+
+/// What becomes of those who still wait for a local fleet when it stops.
+pub fn stopped() -> Problem {
+    Problem::new("the local fleet was stopped", "run it again: the fleet starts on first use")
 }
 
 impl Fleet {
     pub async fn connect(home: &Path, target: &Target) -> Result<Self> {
         let identity = Arc::<Identity>::default();
-        let client = match target {
-            Target::Local => crate::local::connect(home).await?,
-            Target::Stack(endpoint) => Client::remote(endpoint, identity.clone())?,
+        let (client, socket) = match target {
+            Target::Local => {
+                let socket = crate::local::socket(home).await?;
+                (Client::local(&socket, None)?, Some(socket))
+            }
+            Target::Stack(endpoint) => (Client::remote(endpoint, identity.clone())?, None),
         };
-        if variable(FLEET_VARIABLE).as_deref() == Some(client.endpoint()) {
-            return Err(Problem::new(
+        ensure!(
+            variable(FLEET_VARIABLE).as_deref() != Some(client.endpoint()),
+            Problem::new(
                 "a job cannot call its own fleet: it could wait for the slot that it holds",
                 "this is already running on a box, so run the command directly",
             )
-            .into());
-        }
-        Ok(Self { client, identity, target: target.clone(), silent_since: Cell::new(None) })
+        );
+        Ok(Self { client, identity, target: target.clone(), socket, silent_since: Cell::new(None) })
+    }
+
+    /// Whether this is a local fleet that has been stopped since we connected.
+    pub fn is_stopped(&self) -> bool {
+        self.socket.as_ref().is_some_and(|socket| !socket.exists())
     }
 
     pub async fn call<C: Call>(&self, call: &C) -> Result<C::Reply> {
@@ -64,6 +84,7 @@ impl Fleet {
         };
         let silent_since = self.silent_since.get().unwrap_or_else(Instant::now);
         match self.client.call_once(call).await {
+            Err(CallError::Silent(_)) if self.is_stopped() => bail!(stopped()),
             Err(CallError::Silent(_)) if silent_since.elapsed() < patience => {
                 self.silent_since.set(Some(silent_since));
                 Ok(None)
@@ -93,6 +114,19 @@ impl Fleet {
             }
         }
         Ok(())
+    }
+
+    /// Whether a box other than `except` answers, which shows that our address is let in.
+    pub async fn reaches_another_box(&self, except: &BoxId) -> bool {
+        let probe = async {
+            let mut boxes = self.client.call_once(&Status {}).await.ok()?.boxes;
+            boxes.retain(|other| other.box_id != *except);
+            boxes.sort_by_key(|other| other.seen_at);
+            let latest = boxes.iter().rev().take(BOXES_PROBED);
+            let tries = latest.map(|other| tls::connect(other.address, other.certificate));
+            Some(FuturesUnordered::from_iter(tries).any(async |tried| tried.is_ok()).await)
+        };
+        tokio::time::timeout(PROBE, probe).await == Ok(Some(true))
     }
 
     pub fn bucket(&self, location: &str) -> Result<Bucket> {

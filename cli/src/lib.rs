@@ -4,6 +4,7 @@
 //! is printed here and nowhere else, with status 125.
 
 mod args;
+mod background;
 mod classify;
 mod commands;
 mod config;

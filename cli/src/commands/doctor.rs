@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::future::join_all;
 use jiff::Timestamp;
 use serde::Serialize;
 use testbed_protocol::api::{BoxStatus, Status};
-use testbed_protocol::{FAILURE, Problem, tls};
+use testbed_protocol::tls::{self, ConnectError};
+use testbed_protocol::{FAILURE, Problem};
 
 use crate::config::{self, Config};
 use crate::context::{Context, current_worktree};
@@ -127,14 +128,13 @@ fn check_clock(theirs: Timestamp) -> Result<()> {
 }
 
 async fn reach(found: &BoxStatus) -> Result<()> {
-    let connected = tls::connect(found.address, found.certificate).await;
-    let mut problem = match connected {
-        Ok(_) => return Ok(()),
-        Err(error) => Problem::from(error),
-    };
-    // The usual hint ends by sending the user here.
-    problem.hint = problem
-        .hint
-        .map(|hint| hint.replace("`testbed doctor` tests the path", "add it and deploy again"));
-    Err(problem.into())
+    match tls::connect(found.address, found.certificate).await {
+        Ok(_) => Ok(()),
+        // The usual hint would send the user here.
+        Err(error @ ConnectError::Unreachable(..)) => bail!(Problem::new(
+            error.to_string(),
+            "your address may be outside the stack's allowed CIDRs; add it and deploy again",
+        )),
+        Err(error) => bail!(Problem::from(error)),
+    }
 }

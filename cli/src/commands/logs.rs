@@ -82,6 +82,11 @@ async fn print(fleet: &Fleet, part: Part, mut view: JobView, follow: bool) -> Re
                 format!("{part} still runs, and only its caller can read it live"),
                 "with -f, its log is printed when it ends",
             )),
+            JobState::Away { url } if !follow => {
+                let url = url.as_ref().map(|url| format!(": {url}")).unwrap_or_default();
+                ui::note(format!("{part} runs on GitHub, and its output stays there{url}"));
+                return Ok(());
+            }
             _ if !follow => {
                 ui::note(format!("{part} has printed nothing yet"));
                 return Ok(());

@@ -143,6 +143,7 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
     let preset = preset.transpose()?.cloned();
     let mut plan = Plan::new(context, checkout)?;
     if let Some((name, preset)) = args.preset.as_ref().zip(preset.as_ref()) {
+        check_combination(&args, preset)?;
         plan.fallback =
             fallback::qualify(checkout, name, args.reference.as_deref(), box_only(&args, preset))?;
     }
@@ -169,7 +170,6 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
         let argv = spec.argv.iter().map(|arg| arg.to_string_lossy().into_owned());
         classify::kind(&argv.collect::<Vec<_>>(), &config.heavy, &config.light)
     });
-    check_combination(&preset, args.pull, args.shards, args.detach, args.tty)?;
     spec.before = config.before.clone();
     spec.timeout = args.timeout.or(preset.timeout).unwrap_or(spec.timeout);
     spec.image = preset.image.or(spec.image.take());
@@ -200,7 +200,6 @@ fn plan(context: &Context, checkout: &Checkout, args: Args) -> Result<Plan> {
             (name, None) => ui::warn(format!("{name} is not set here, so the job does not get it")),
         }
     }
-    plan.check_size()?;
     Ok(plan)
 }
 
@@ -224,18 +223,12 @@ fn box_only(args: &Args, preset: &Preset) -> Option<&'static str> {
 }
 
 /// The flags exclude each other on their own. This is for the pairs that a preset has a part in.
-fn check_combination(
-    preset: &Preset,
-    pull: bool,
-    shards: Option<u32>,
-    detach: bool,
-    tty: bool,
-) -> Result<()> {
-    let is_sharded = shards.or(preset.shards).is_some();
-    let (one, other) = match (pull || preset.pull, is_sharded) {
+fn check_combination(args: &Args, preset: &Preset) -> Result<()> {
+    let is_sharded = args.shards.or(preset.shards).is_some();
+    let (one, other) = match (args.pull || preset.pull, is_sharded) {
         (true, true) => ("pull", "shards"),
-        (true, false) if detach => ("pull", "--detach"),
-        (false, true) if tty => ("-t", "shards"),
+        (true, false) if args.detach => ("pull", "--detach"),
+        (false, true) if args.tty => ("-t", "shards"),
         _ => return Ok(()),
     };
     bail!(Problem::new(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use testbed_protocol::api::{BoxStatus, DiskUse, FleetStatus, Group, JobSummary, Status};
+use testbed_protocol::api::{BoxStatus, DiskUse, FleetStatus, JobSummary, Status};
 
 use super::jobs::{caller, command};
 use crate::context::Context;
@@ -102,15 +102,11 @@ fn box_row(found: &BoxStatus, now: Timestamp) -> [String; 5] {
     } else {
         "ready".to_owned()
     };
-    let group = match found.group {
-        Group::Heavy => "heavy",
-        Group::Light => "light",
-    };
     let image_age = found.vitals.image_built_at.map(|built| text::between(built, now));
     let disks: Vec<String> = found.vitals.disks.iter().map(disk_bar).collect();
     [
         found.box_id.to_string(),
-        group.into(),
+        found.group.to_string(),
         image_age.unwrap_or("-".into()),
         disks.join("  "),
         state,

@@ -11,6 +11,7 @@ use crate::config::parse_duration;
 use crate::context::Context;
 use crate::job::ending::{self, Ended};
 use crate::job::record::{JobArg, Named};
+use crate::job::report;
 use crate::ui;
 
 /// `EX_TEMPFAIL`: ask again.
@@ -36,6 +37,7 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<u8> {
     ui::set_quiet(args.quiet);
+    report::clear(args.report.as_deref())?;
     let mut run = Named::find(context, &args.job).await?;
     let mut views = run.views().await?;
     let all_ended = try_join_all(views.iter_mut().map(|view| run.fleet.until_ended(view)));

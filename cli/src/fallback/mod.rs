@@ -8,10 +8,10 @@ mod qualify;
 
 use std::time::{Duration, Instant};
 
-use testbed_protocol::JobId;
 use testbed_protocol::api::{JobState, JobView};
 use testbed_protocol::client::{CallError, Client};
 use testbed_protocol::fallback::{Dispatch, Reconcile, WORKFLOW_FILE};
+use testbed_protocol::{JobId, Problem};
 
 pub use self::qualify::{Pushed, qualify};
 use crate::ui;
@@ -49,6 +49,9 @@ impl Liaison {
                 Err(CallError::Refused(problem)) if problem.message == "Not Found" => {
                     "the stack has no GitHubRepository".into()
                 }
+                Err(CallError::Refused(Problem { message, hint: Some(hint) })) => {
+                    format!("{message}; {hint}")
+                }
                 Err(CallError::Refused(problem) | CallError::Silent(problem)) => problem.message,
             },
         };
@@ -72,7 +75,9 @@ impl Liaison {
 
     fn is_due(&mut self) -> bool {
         let due = self.asked.is_none_or(|asked| asked.elapsed() >= ASK_EVERY);
-        self.asked = self.asked.filter(|_| !due).or(Some(Instant::now()));
+        if due {
+            self.asked = Some(Instant::now());
+        }
         due
     }
 

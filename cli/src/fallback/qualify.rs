@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use testbed_protocol::Problem;
 
@@ -39,38 +39,26 @@ pub fn qualify(
         Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
     };
     let commit_of = |name: &str| {
-        git(&["rev-parse", "--verify", "--end-of-options", &format!("{name}^{{commit}}")]).map_err(
-            |_| {
-                Problem::new(
-                    format!("--ref: `{name}` names no commit"),
-                    "give a branch, a tag or a hash",
-                )
-            },
-        )
+        git(&["rev-parse", "--verify", "--end-of-options", &format!("{name}^{{commit}}")]).ok()
     };
+    let commit = commit_of(reference).with_context(|| {
+        let message = format!("--ref: `{reference}` names no commit");
+        Problem::new(message, "give a branch, a tag or a hash")
+    })?;
 
-    let commit = commit_of(reference)?;
-    let includes =
-        checkout.config.include.iter().map(|glob| format!(":(glob){glob}")).collect::<Vec<_>>();
-    let ignored = ["ls-files", "--others", "--ignored", "--exclude-standard", "--"];
-    let included: Vec<&str> =
-        ignored.into_iter().chain(includes.iter().map(String::as_str)).collect();
+    let changes = ["status", "--porcelain", "--untracked-files=normal", "--ignore-submodules=none"];
+    let globs: Vec<_> = checkout.config.include.iter().map(|it| format!(":(glob){it}")).collect();
+    let mut included = vec!["ls-files", "--others", "--ignored", "--exclude-standard", "--"];
+    included.extend(globs.iter().map(String::as_str));
     let why_not = if let Some(feature) = box_only {
         format!("{feature} needs a box")
-    } else if commit_of("HEAD").ok().as_ref() != Some(&commit) {
+    } else if commit_of("HEAD").as_ref() != Some(&commit) {
         format!("the worktree is not at {reference}")
-    } else if !git(&[
-        "status",
-        "--porcelain",
-        "--untracked-files=normal",
-        "--ignore-submodules=none",
-    ])?
-    .is_empty()
-    {
+    } else if !git(&changes)?.is_empty() {
         "the worktree has uncommitted changes".into()
     } else if git(&["ls-files", "-v"])?.lines().any(|line| !line.starts_with('H')) {
         "git does not watch every file (a sparse checkout, or assume-unchanged)".into()
-    } else if !includes.is_empty() && !git(&included)?.is_empty() {
+    } else if !globs.is_empty() && !git(&included)?.is_empty() {
         "`include` adds files that no commit has".into()
     } else {
         return Ok(Ok(Pushed { preset: preset.into(), commit }));

@@ -3,9 +3,8 @@
 
 use std::fs;
 use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,7 +19,7 @@ use super::plan::Plan;
 use super::tree::{Scanned, spawn_scan};
 use crate::context::Context;
 use crate::fleet::Fleet;
-use crate::{interrupt, ui};
+use crate::{background, interrupt, ui};
 
 /// Under the state folder: the snapshots that are being carried.
 pub const FOLDER: &str = "carried";
@@ -41,7 +40,7 @@ pub(super) async fn hand_over(run: &Run) -> Result<u8> {
         fs::create_dir_all(&folder)?;
         scanned.snapshot.save(&folder)?;
         run.plan.record.save(&run.home)?;
-        spawn(&run.plan).context("cannot start the background process")
+        spawn(run).context("cannot start the background process")
     });
     if let Err(error) = handed {
         fs::remove_dir_all(&folder).ok();
@@ -69,15 +68,9 @@ async fn poll_all(run: &Run) -> Result<Vec<JobView>> {
     try_join_all(parts.map(async |part| run.fleet.call(&Poll { job: part.job }).await)).await
 }
 
-fn spawn(plan: &Plan) -> Result<()> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command.arg("carry").stdin(Stdio::piped());
-    // Whoever reads our output waits for every copy of it to close.
-    command.stdout(Stdio::null()).stderr(Stdio::null());
-    // SAFETY: `setsid` is one system call, which is safe between fork and exec.
-    unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
-    let mut pipe = command.spawn()?.stdin.expect("it is piped");
-    Ok(pipe.write_all(&serde_json::to_vec(plan)?)?)
+fn spawn(run: &Run) -> Result<()> {
+    let carrier = background::command(&run.home)?.arg("carry").stdin(Stdio::piped()).spawn()?;
+    Ok(carrier.stdin.expect("it is piped").write_all(&serde_json::to_vec(&run.plan)?)?)
 }
 
 /// The carrier itself. Nobody reads what it says: a failure becomes the job's outcome.

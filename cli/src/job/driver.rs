@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use testbed_protocol::api::{JobState, JobView, Poll};
-use testbed_protocol::{Kind, Outcome, Problem, Verdict};
+use testbed_protocol::{BoxId, Kind, Outcome, Problem, Verdict};
 use tokio::time::sleep;
 
 use super::ending::Ended;
@@ -33,6 +33,8 @@ pub struct Driver<'a> {
     attempts_before: u32,
     attempts: u32,
     queued: Duration,
+    /// The last box that never answered while others did.
+    unreachable: Option<BoxId>,
 }
 
 /// How the driver is done with a job.
@@ -54,6 +56,7 @@ impl<'a> Driver<'a> {
             attempts_before: 0,
             attempts: 0,
             queued: Duration::ZERO,
+            unreachable: None,
         }
     }
 

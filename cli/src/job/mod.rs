@@ -52,6 +52,7 @@ struct Run {
 /// Runs the plan to its end, or hands it to a carrier if it is detached. Returns the exit status.
 pub async fn start(home: &Path, checkout: Checkout, plan: Plan) -> Result<u8> {
     let began = Instant::now();
+    plan.check_size()?;
     let scan = spawn_scan({
         let home = home.to_owned();
         move || checkout.scan(&home)
@@ -103,6 +104,9 @@ impl Run {
 
     /// Ends a job through the API: as lost if there is a problem, else as cancelled.
     async fn withdraw(&self, job: &JobId, problem: Option<Problem>) {
+        if self.fleet.is_stopped() {
+            return;
+        }
         let job = job.clone();
         let cancel = async {
             if let Ok(view) = self.fleet.client.call(&Cancel { job, problem }).await {

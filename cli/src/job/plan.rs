@@ -5,17 +5,20 @@ use std::fmt;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result, ensure};
+use bytes::BytesMut;
 use serde::{Deserialize, Serialize};
 use testbed_protocol::api::Claim;
+use testbed_protocol::channel::{Codec, ToBox, ToCaller};
 use testbed_protocol::{JobEnv, JobId, JobSpec, Kind, Problem, Project, limits};
+use tokio_util::codec::Encoder;
 
 use super::env;
 use super::record::{self, Record};
 use crate::context::{Checkout, Context};
 use crate::fallback::Pushed;
 use crate::fleet::Target;
-use crate::ui::text;
+use crate::ui::{terminal, text};
 
 /// It holds the values of variables, so it is never written to a file.
 #[derive(Serialize, Deserialize)]
@@ -92,18 +95,24 @@ impl Plan {
         })
     }
 
-    pub fn check_size(&self) -> Result<(), Problem> {
+    /// Refuses a job that could not be sent to its box.
+    pub(super) fn check_size(&self) -> Result<()> {
         let env = [&self.env.named, &self.env.setup, &self.env.inherited];
         let variables = env.into_iter().flatten();
         let size = variables.map(|(name, value)| name.len() + value.len());
         let size: usize = size.chain(self.spec.argv.iter().map(|arg| arg.len())).sum();
-        if size <= limits::ARGV_BYTES {
-            return Ok(());
-        }
-        let [size, limit] = [size, limits::ARGV_BYTES].map(|size| text::bytes(size as u64));
-        Err(Problem::new(
-            format!("the arguments and variables take {size}, and the limit is {limit}"),
-            "put the data in a file of the worktree, or pipe it in",
+        let [taken, limit] = [size, limits::ARGV_BYTES].map(|size| text::bytes(size as u64));
+        ensure!(
+            size <= limits::ARGV_BYTES,
+            Problem::new(
+                format!("the arguments and variables take {taken}, and the limit is {limit}"),
+                "put the data in a file of the worktree, or pipe it in",
+            )
+        );
+        let start = self.start(&Part { job: self.record.id.clone(), shard: None });
+        Codec::<ToCaller>::default().encode(start, &mut BytesMut::new()).context(Problem::new(
+            "the job's settings are too large",
+            "move long scripts out of testbed.toml, into files of the worktree",
         ))
     }
 
@@ -125,8 +134,10 @@ impl Plan {
     }
 
     /// What the box is to run for this part.
-    pub(super) fn job(&self, part: &Part) -> (JobSpec, JobEnv) {
-        let (mut spec, mut env) = (self.spec.clone(), self.env.clone());
+    pub(super) fn start(&self, part: &Part) -> ToBox {
+        let (mut spec, mut env) = (Box::new(self.spec.clone()), self.env.clone());
+        // The window may have been resized while the job waited.
+        spec.terminal = spec.terminal.map(|_| terminal::size());
         if let Some((shard, shards)) = part.shard.zip(self.record.shards) {
             for (mark, name, value) in [
                 ("{shard}", "TESTBED_SHARD", shard.to_string()),
@@ -138,7 +149,7 @@ impl Plan {
                 env.named.insert(name.into(), value.into());
             }
         }
-        (spec, env)
+        ToBox::Start { spec, env }
     }
 }
 

@@ -19,7 +19,7 @@ use crate::ui::{self, text};
 const SHARDS: &str = ".testbed";
 const NAMES_SHOWN: usize = 5;
 
-/// Packing adds a little to the files themselves, which is what the limit counts.
+/// Bounds what is taken from a box. The limit counts the files themselves, and packing adds to them.
 pub fn check_size(received: u64) -> Result<()> {
     let limit = text::bytes(limits::RESULT_BYTES);
     ensure!(
@@ -140,5 +140,17 @@ fn first_few(items: &[impl Display]) -> String {
     match items.len().saturating_sub(NAMES_SHOWN) {
         0 => shown,
         more => format!("{shown} and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_box_cannot_send_results_without_end() {
+        check_size(limits::RESULT_BYTES).unwrap();
+        let refused = check_size(3 * limits::RESULT_BYTES).unwrap_err();
+        assert_eq!(refused.to_string(), "the results pass the limit of 2 GiB");
     }
 }

@@ -241,9 +241,7 @@ impl Session<'_> {
     /// Sends the job and starts the sync, unless this connection has done so.
     fn bring(&mut self) {
         if let Some(pipe) = self.link.take_pipe() {
-            let (spec, env) = self.run.plan.job(self.part);
-            let spec = Box::new(spec);
-            self.link.send(ToBox::Start { spec, env });
+            self.link.send(self.run.plan.start(self.part));
             self.sync = tree::sync(self.run.scan.clone(), pipe).boxed_local().fuse();
         }
     }

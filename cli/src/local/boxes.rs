@@ -100,7 +100,7 @@ impl Boxes {
 
     fn start_agent(&self, place: &Place) -> Result<Child> {
         let settings = &self.settings;
-        let mut agent = process::detached(&place.path.join("agent.log"))?;
+        let mut agent = process::command(&self.folder, &place.path.join("agent.log"))?;
         agent.args(["agent", "run", "--listen=127.0.0.1:0", "--box-id", place.id.as_str()]);
         match &settings.volume {
             Some(volume) if !place.data().exists() => {

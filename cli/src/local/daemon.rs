@@ -15,7 +15,7 @@ use testbed_functions::Control;
 use testbed_functions::api::{Caller, Handle, local_service};
 use testbed_functions::embedded::Engine;
 use testbed_functions::scaler::{self, Notice};
-use testbed_protocol::api::{BoxStatus, FleetStatus, Jobs, Status};
+use testbed_protocol::api::{BoxStatus, Cancel, FleetStatus, Jobs, Status};
 use testbed_protocol::limits::GIB;
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -25,6 +25,7 @@ use tokio::time::{sleep, timeout};
 use super::boxes::{Boxes, GROUPS, places};
 use super::folder::Folder;
 use super::settings::{Settings, UpArgs};
+use crate::fleet::stopped;
 
 const READY_WITHIN: Duration = Duration::from_secs(30);
 const TEND_EVERY: Duration = Duration::from_millis(250);
@@ -49,8 +50,7 @@ pub async fn serve(home: &Path) -> Result<()> {
     let _alone = PidFile::hold(&folder.daemon_lock())?;
     let daemon = Daemon::open(folder.clone()).await?;
 
-    fs::remove_file(folder.socket()).ok();
-    let listener = UnixListener::bind(folder.socket()).context("cannot listen")?;
+    let listener = listen(&folder).context("cannot listen")?;
     let api = local_service(daemon.control.clone(), daemon.user.0.clone());
     tokio::spawn(axum::serve(listener, api).into_future());
 
@@ -66,7 +66,17 @@ pub async fn serve(home: &Path) -> Result<()> {
         () = life => drop(fs::remove_file(folder.socket())),
         _ = futures::future::join3(daemon.scale(), daemon.tend(), daemon.tidy()) => {}
     }
+    logged(daemon.empty_queue().await);
     daemon.retire_boxes().await
+}
+
+/// Replaces an earlier daemon's socket in one step: a caller who found none would give up.
+fn listen(folder: &Folder) -> Result<UnixListener> {
+    let new = folder.join("new.sock");
+    fs::remove_file(&new).ok();
+    let listener = UnixListener::bind(&new)?;
+    fs::rename(new, folder.socket())?;
+    Ok(listener)
 }
 
 impl Daemon {
@@ -158,6 +168,15 @@ impl Daemon {
             ));
             sleep(TIDY_EVERY).await;
         }
+    }
+
+    /// Before the boxes stop, so that no waiting job is handed a slot that they free.
+    async fn empty_queue(&self) -> Result<()> {
+        for waiting in self.status().await?.queue {
+            let cancel = Cancel { job: waiting.job, problem: Some(stopped()) };
+            cancel.handle(&self.control, self.user.clone()).await?;
+        }
+        Ok(())
     }
 
     async fn retire_boxes(&self) -> Result<()> {

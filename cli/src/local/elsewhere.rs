@@ -1,10 +1,9 @@
 //! Local mode where there is none: the agent needs Linux.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use testbed_protocol::Problem;
-use testbed_protocol::client::Client;
 
 #[derive(clap::Args)]
 pub struct UpArgs {
@@ -17,7 +16,7 @@ fn refuse<T>() -> Result<T> {
     Err(Problem::new("local mode needs Linux", hint).into())
 }
 
-pub async fn connect(_home: &Path) -> Result<Client> {
+pub async fn socket(_home: &Path) -> Result<PathBuf> {
     refuse()
 }
 

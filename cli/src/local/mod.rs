@@ -1,7 +1,8 @@
 //! Local mode: the real handlers, scaler and agent on this machine, behind a private socket.
 //!
 //! A daemon stands in for API Gateway and EventBridge. Like them it holds no state of its own, so
-//! it may be killed and started again while its boxes run jobs.
+//! it may be killed and started again while its boxes run jobs. Its socket stays in place meanwhile,
+//! and is removed only when the fleet stops: so callers know whether to wait.
 
 mod boxes;
 mod daemon;
@@ -12,13 +13,12 @@ mod settings;
 use std::fs;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use testbed_protocol::Problem;
-use testbed_protocol::client::Client;
 
 pub use self::daemon::serve;
 use self::folder::Folder;
@@ -32,8 +32,8 @@ pub fn other_program() -> Option<ExitCode> {
     testbed_agent::helper_main().or_else(|| is_agent.then(|| testbed_agent::main(args)))
 }
 
-/// A client of the local fleet, which is started if it is not running.
-pub async fn connect(home: &Path) -> Result<Client> {
+/// The socket of the local fleet, which is started if it is not running.
+pub async fn socket(home: &Path) -> Result<PathBuf> {
     let folder = Folder::open(home)?;
     let answers = || UnixStream::connect(folder.socket()).is_ok();
     if !answers() {
@@ -42,7 +42,7 @@ pub async fn connect(home: &Path) -> Result<Client> {
             start(&folder).await?;
         }
     }
-    Client::local(&folder.socket(), None)
+    Ok(folder.socket())
 }
 
 /// Starts the fleet, or gives the running one new flags and settings. No job is disturbed.
@@ -60,7 +60,8 @@ pub async fn down(home: &Path) -> Result<()> {
     let folder = Folder::open(home)?;
     let _turn = folder.take_turn().await?;
     process::stop(&folder.daemon_lock(), Signal::INT).await?;
-    // Whatever a daemon that was killed has left running.
+    // Whatever a daemon that was killed has left.
+    fs::remove_file(folder.socket()).ok();
     for place in boxes::places(&folder)? {
         place.retire(&folder).await?;
     }
@@ -70,8 +71,8 @@ pub async fn down(home: &Path) -> Result<()> {
 /// Returns when the daemon's boxes can take jobs.
 async fn start(folder: &Folder) -> Result<()> {
     Settings::read(folder)?;
-    let mut command = process::detached(&folder.daemon_log())?;
-    command.args(["local", "serve"]).env("TESTBED_HOME", folder.home());
+    let mut command = process::command(folder, &folder.daemon_log())?;
+    command.args(["local", "serve"]);
     let mut daemon = command.stdout(Stdio::piped()).spawn().context("cannot start local mode")?;
     let mut ready = daemon.stdout.take().context("no pipe")?;
     let said = tokio::task::spawn_blocking(move || ready.read(&mut [0])).await??;

@@ -1,9 +1,8 @@
-//! Background copies of this program. Each holds a [`PidFile`] for as long as it lives.
+//! The daemon and the agents as processes. Each holds a [`PidFile`] for as long as it lives.
 
 use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -11,26 +10,20 @@ use rustix::process::{Signal, kill_process};
 use testbed_agent::PidFile;
 use tokio::time::{Instant, sleep};
 
+use super::folder::Folder;
+use crate::background;
+
 const LOG_BYTES: u64 = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(40);
 
-/// This program, in a session of its own, holding nothing of its starter's open.
-pub fn detached(log: &Path) -> Result<Command> {
+/// This program in the background, with its stderr in `log`.
+pub fn command(folder: &Folder, log: &Path) -> Result<Command> {
     if fs::metadata(log).is_ok_and(|log| log.len() > LOG_BYTES) {
         fs::remove_file(log)?;
     }
-    // This path stays good when the binary is replaced by an upgrade.
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("testbed").current_dir("/").stdin(Stdio::null()).stdout(Stdio::null());
+    let mut command = background::command(folder.home())?;
+    command.current_dir("/").env("AWS_EC2_METADATA_DISABLED", "true");
     command.stderr(File::options().create(true).append(true).open(log)?);
-    command.env("AWS_EC2_METADATA_DISABLED", "true");
-    // SAFETY: the closure makes two system calls and allocates nothing.
-    unsafe {
-        command.pre_exec(|| {
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            Ok(rustix::process::setsid().map(drop)?)
-        });
-    }
     Ok(command)
 }
 

@@ -62,7 +62,8 @@ impl Item {
     fn cost(&self) -> usize {
         match self {
             Self::Data(_, data) => ITEM_BYTES + data.len(),
-            Self::Words(_) | Self::Progress(_) => ITEM_BYTES,
+            Self::Words(words) => ITEM_BYTES + words.len(),
+            Self::Progress(_) => ITEM_BYTES,
         }
     }
 
@@ -199,4 +200,14 @@ fn write_all(fd: BorrowedFd, mut data: &[u8]) -> Result<(), Errno> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_notice_from_a_box_fills_the_queue_as_output_does() {
+        assert!(Item::Words("x".repeat(QUEUE_BYTES)).cost() >= QUEUE_BYTES);
+    }
 }

@@ -3,18 +3,26 @@
 use axum::http::StatusCode;
 use insta::assert_snapshot;
 use serde_json::{Value, json};
-use testbed_protocol::VERSION;
+use testbed_protocol::{VERSION, limits};
 
-use crate::support::World;
+use super::closed_port;
 use crate::support::gateway::Gateway;
+use crate::support::{Call, World};
 
-/// Runs a command through a gateway that changes one field of each lease.
+/// Runs a command through a gateway that changes one field of each lease, and of each box.
 fn with_spoiled_lease(field: &'static str, value: Value) -> String {
     let world = World::new();
-    let gateway = Gateway::before(&world);
+    world.up(&["--light", "1:1"]);
+    spoil(&world, &["state", "boxes/0", "boxes/1"], field, value)
+}
+
+fn spoil(world: &World, places: &'static [&str], field: &'static str, value: Value) -> String {
+    let gateway = Gateway::before(world);
     gateway.conditions().edit = Some(Box::new(move |_, body| {
-        if let Some(found) = body.pointer_mut(&format!("/state/{field}")) {
-            *found = value.clone();
+        for place in places {
+            if let Some(found) = body.pointer_mut(&format!("/{place}/{field}")) {
+                *found = value.clone();
+            }
         }
     }));
     let ran = gateway.route(world.shell(&["-q"], "echo never")).output();
@@ -72,10 +80,6 @@ fn mistakes_are_caught_before_anything_starts() {
     ] {
         run(args).exits(125).says("error: ");
     }
-    let huge = "x".repeat(110_000);
-    run(&[&["--", "echo"], &[huge.as_str(); 10][..]].concat())
-        .exits(125)
-        .says("the limit is 1 MiB");
 
     world
         .repo
@@ -87,6 +91,31 @@ fn mistakes_are_caught_before_anything_starts() {
     hint: testbed's docs/configuration.md lists every key
     ");
     assert!(!world.home().join("local").exists());
+}
+
+#[test]
+fn a_run_past_a_limit_is_refused_before_anything_starts() {
+    let world = World::new();
+    let refused = |call: Call, limit: &str| {
+        call.output().exits(125).says(limit);
+    };
+    let huge = "x".repeat(110_000);
+    refused(world.testbed(&["run", "echo"]).args([&huge; 10]), "the limit is 1 MiB");
+    refused(world.shell(&["--shards", "65"], "true"), "1..=64");
+    refused(world.shell(&["--timeout", "25h"], "true"), "the limit is 1day");
+    world.repo.write("testbed.toml", "presets.a = { run = 'true', shards = 65 }");
+    refused(world.testbed(&["run", "--preset", "a"]), "expected 1 to 64");
+    world.repo.write("testbed.toml", format!("setup.run = '{}'", "x".repeat(limits::FRAME_BYTES)));
+    refused(world.testbed(&["sync"]), "over the limit of 8388608");
+    assert!(!world.home().join("local").exists());
+}
+
+#[test]
+fn a_path_past_the_limit_is_named() {
+    let world = World::new();
+    world.repo.write(vec!["a".repeat(200); 16].join("/"), "");
+    world.sh("echo never").exits(125).says("the limit of 3072 bytes");
+    world.wait_until_idle();
 }
 
 #[test]
@@ -180,16 +209,23 @@ fn a_protocol_mismatch_says_which_side_to_upgrade() {
 }
 
 #[test]
-fn an_unreachable_box() {
-    // A port that is ours, and that nobody listens on.
-    let socket = tokio::net::TcpSocket::new_v4().unwrap();
-    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+fn a_caller_who_reaches_no_box_does_not_wait_for_another() {
+    let socket = closed_port();
     assert_snapshot!(with_spoiled_lease("address", json!(socket.local_addr().unwrap())), @"
     exit 125
     --- stderr
     error: cannot reach the box at ADDRESS: Connection refused (os error 111)
     hint: your address may be outside the stack's allowed CIDRs; `testbed doctor` tests the path
     ");
+}
+
+#[test]
+#[ignore = "takes 25 s: cargo xtask test-full"]
+fn a_box_that_is_unreachable_twice_is_given_up() {
+    let (world, socket) = (World::new(), closed_port());
+    world.settings("[policy]\nconnect_within = '15s'").up(&["--light", "1:1"]);
+    let seen = spoil(&world, &["state"], "address", json!(socket.local_addr().unwrap()));
+    assert!(seen.starts_with("exit 125") && seen.contains("cannot reach the box"), "{seen}");
 }
 
 #[test]

@@ -11,3 +11,10 @@ pub fn noise(length: usize) -> Vec<u8> {
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes
 }
+
+/// A port that is ours, and that nobody listens on.
+pub fn closed_port() -> tokio::net::TcpSocket {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    socket
+}

@@ -6,6 +6,7 @@ use testbed_protocol::limits::{LOG_HEAD_BYTES, LOG_TAIL_BYTES};
 
 use super::{detach, wait_for_carriers};
 use crate::support::World;
+use crate::support::gateway::Gateway;
 
 #[test]
 fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
@@ -51,6 +52,29 @@ fn a_detached_job_queues_with_the_tree_of_its_call_and_delivers_on_wait() {
 }
 
 #[test]
+fn the_background_process_holds_no_pipe_of_the_callers_open() {
+    let world = World::new();
+    let mut holder = world.occupy_the_heavy_slot();
+    // This returns only when every copy of its stdout is closed.
+    world.program("sh").args(["-c", "testbed run --heavy --detach -- true 7>&1"]).output().ok();
+    holder.close_stdin().finish().ok();
+    world.testbed(&["wait"]).output().ok();
+    wait_for_carriers(&world);
+}
+
+#[test]
+fn logs_says_where_the_output_of_a_job_on_github_is() {
+    let world = World::new();
+    let gateway = Gateway::before(&world);
+    gateway.route(world.shell(&[], "true")).output().ok();
+    gateway.conditions().edit = Some(Box::new(|_, job| {
+        job["state"] = serde_json::json!({"state": "away", "url": "https://runs.invalid/1"});
+    }));
+    let logs = gateway.route(world.testbed(&["logs"])).output();
+    logs.exits(0).says("its output stays there: https://runs.invalid/1");
+}
+
+#[test]
 fn watchers_come_and_go_without_touching_the_job() {
     let world = World::new();
     let gate = world.gate("end");
@@ -60,7 +84,10 @@ fn watchers_come_and_go_without_touching_the_job() {
     following.wait_for_stdout("one").signal(Signal::INT).finish();
     waiting.signal(Signal::TERM).finish();
     assert_eq!(world.testbed(&["logs"]).output().ok(), "one\n");
-    world.testbed(&["wait", "--for", "0s"]).output().exits(75).says("still runs on");
+    world.repo.write("earlier.json", r#"{"exit_code": 0}"#);
+    let wait = world.testbed(&["wait", "--for", "0s", "--report", "earlier.json"]);
+    wait.output().exits(75).says("still runs on");
+    assert!(!world.repo.path("earlier.json").exists());
 
     let mut following = world.testbed(&["logs", "-f"]).spawn();
     following.wait_for_stdout("one");

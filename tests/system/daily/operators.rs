@@ -1,8 +1,10 @@
-//! `status`, `sync`, `unlock`, `ip`, `ssh`, `put-env` and `ci-box`.
+//! `status`, `sync`, `unlock`, `ip`, `ssh`, `local down`, `put-env` and `ci-box`.
 
 use insta::assert_snapshot;
+use serde_json::json;
 
 use crate::command::noise;
+use crate::lifecycle::probe;
 use crate::support::World;
 use crate::support::gateway::Gateway;
 
@@ -37,10 +39,13 @@ fn sync_warms_a_box_and_runs_nothing() {
     world.repo.write("testbed.toml", format!("before = 'touch {}'", marker.display()));
     world.repo.write(".gitignore", ".env\n").write(".env", "").write("large", noise(300_000));
     let dry = world.testbed(&["sync", "--dry-run"]).env_remove("TESTBED_LOCAL").output();
-    assert_eq!(dry.ok(), ".gitignore\nREADME.md\nlarge\ntestbed.toml\n");
-    dry.says("4 files of ").says("3 not committed");
+    assert_eq!(dry.ok(), ".gitignore\nlarge\ntestbed.toml\n");
+    dry.says("a job would see 4 files (293.").says("3 of them not committed").says("--all");
+    let all = world.testbed(&["sync", "--dry-run", "--all"]).output();
+    assert_eq!(all.ok(), ".gitignore\nREADME.md\nlarge\ntestbed.toml\n");
     let listed = world.testbed(&["sync", "--dry-run", "--json"]).output().json();
-    assert_eq!(listed["files"][2], serde_json::json!({"path": "large", "bytes": 300_000}));
+    assert_eq!(listed["files"][1], json!({"path": "README.md", "bytes": 8, "committed": true}));
+    assert_eq!(listed["files"][2], json!({"path": "large", "bytes": 300_000, "committed": false}));
     assert!(!world.home().join("local").exists());
 
     world.up(&["--heavy", "1:1", "--light", "0:0"]);
@@ -75,6 +80,42 @@ fn unlock_stops_the_job_and_frees_its_slot() {
     ");
     holder.finish().exits(130);
     world.shell(&["--heavy"], "true").output().ok();
+}
+
+#[test]
+fn local_down_ends_the_jobs_that_wait() {
+    let world = World::new();
+    let mut holder = world.occupy_the_heavy_slot();
+    let mut waiter = world.shell(&["--heavy"], "echo never").spawn();
+    waiter.wait_for_stderr("in the queue");
+    super::detach(&world, &["--heavy"], "echo never");
+    world.testbed(&["local", "down"]).output().ok();
+    assert_snapshot!(waiter.finish().seen(), @"
+    exit 125
+    --- stderr
+    testbed: heavy job JOB is number 1 in the queue (REASON)
+    error: the local fleet was stopped
+    hint: run it again: the fleet starts on first use
+    ");
+    assert_ne!(holder.finish().code, 0);
+    super::wait_for_carriers(&world);
+    // The next fleet does not find them in its queue.
+    world.testbed(&["wait"]).output().exits(125).says("the local fleet was stopped");
+}
+
+#[test]
+fn a_waiting_job_outlasts_a_killed_control_plane_but_not_local_down() {
+    let world = World::new();
+    let _holder = world.occupy_the_heavy_slot();
+    let mut waiter = world.shell(&["--heavy"], "echo never").spawn();
+    waiter.wait_for_stderr("in the queue");
+    let daemon = world.home().join("local/daemon.pid");
+    probe::kill(&daemon);
+    world.up(&["--heavy", "1:1", "--light", "0:0"]);
+    assert!(waiter.is_running(), "{waiter}");
+    probe::kill(&daemon);
+    world.testbed(&["local", "down"]).output().ok();
+    waiter.finish().exits(125).says("the local fleet was stopped");
 }
 
 #[test]

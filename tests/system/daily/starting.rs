@@ -2,6 +2,7 @@
 
 use insta::assert_snapshot;
 
+use crate::command::closed_port;
 use crate::support::World;
 use crate::support::gateway::Gateway;
 
@@ -95,6 +96,13 @@ fn doctor_follows_the_way_to_a_box_and_says_what_to_mend() {
     for line in ["FAIL  clock", "set its time from the network", "FAIL  box", "may intercept TLS"] {
         assert!(sick.exits(125).stdout.contains(line), "{sick}");
     }
+
+    let closed = closed_port();
+    gateway.conditions().edit = Some(Box::new(move |_, status| {
+        status["boxes"][0]["address"] = closed.local_addr().unwrap().to_string().into();
+    }));
+    let shut_out = doctor().output();
+    assert!(shut_out.exits(125).stdout.contains("add it and deploy again"), "{shut_out}");
 
     world.repo.write("testbed.toml", "imgae = 'a'");
     let checks = world.testbed(&["doctor", "--json"]).output();

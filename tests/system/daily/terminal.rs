@@ -22,6 +22,30 @@ fn the_job_gets_the_size_the_keys_and_ctrl_c() {
 }
 
 #[test]
+fn a_job_starts_with_the_size_that_the_window_got_in_the_queue() {
+    let (world, terminal) = (World::new(), Terminal::new(30, 100));
+    let mut holder = world.occupy_the_heavy_slot();
+    let mut running = world.shell(&["-t", "--heavy"], "stty size").spawn_on(&terminal);
+    running.wait_for_stdout("in the queue");
+    terminal.resize(40, 120);
+    holder.close_stdin();
+    running.wait_for_stdout("40 120").finish().ok();
+}
+
+#[test]
+fn a_resize_during_set_up_reaches_the_job() {
+    let (world, terminal) = (World::new(), Terminal::new(30, 100));
+    let gate = world.gate("set-up");
+    world.repo.write("testbed.toml", format!("setup.run = \"echo installing; {}\"", gate.wait()));
+    let script = "until stty size | grep '40 120'; do sleep 0.05; done";
+    let mut running = world.shell(&["-t"], script).spawn_on(&terminal);
+    running.wait_for_stdout("installing");
+    terminal.resize(40, 120);
+    gate.open();
+    running.wait_for_stdout("40 120").finish().ok();
+}
+
+#[test]
 fn the_terminal_is_restored_when_testbed_is_told_to_stop() {
     let (world, terminal) = (World::new(), Terminal::new(24, 80));
     let mut running = world.shell(&["-t"], "echo ready; exec sleep 600").spawn_on(&terminal);

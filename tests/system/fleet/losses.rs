@@ -1,3 +1,5 @@
+//! Boxes that hang, and slots that are taken away.
+
 use std::path::Path;
 
 use rustix::process::{Signal, kill_process};
@@ -72,6 +74,21 @@ fn a_heavy_job_that_loses_its_box_is_lost_and_the_box_is_replaced() {
     wait_until("the lost box to be forgotten", || {
         boxes(&world, 2).iter().all(|host| host["box_id"] != lost)
     });
+}
+
+#[test]
+fn a_job_moves_on_from_a_box_that_never_answers() {
+    let world = World::new();
+    // The box is silent by the time that the lease expires, as it is by default.
+    settings(&world, "one", "silent_after = '14s'\nconnect_within = '15s'");
+    world.up(&TWO_BOXES);
+    let host = probe::boxes(&world).into_iter().find(|host| host.id().starts_with("light"));
+    let agent = host.unwrap().pid();
+    kill_process(agent, Signal::STOP).unwrap();
+    let (ran, report) = world.reported(&["--light"], "echo moved");
+    kill_process(agent, Signal::CONT).unwrap();
+    assert_eq!(ran.says(" on light-").says(" on heavy-").ok(), "moved\n");
+    assert_eq!(report["attempts"], 1);
 }
 
 #[test]

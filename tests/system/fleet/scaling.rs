@@ -1,3 +1,5 @@
+//! Boxes come and go around running jobs.
+
 use super::{boxes, gated, passes, settings};
 use crate::lifecycle::probe;
 use crate::support::{World, wait_until};

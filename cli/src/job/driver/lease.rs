@@ -61,6 +61,7 @@ impl Driver<'_> {
         });
 
         let (mut backoff, mut tries_left) = (Backoff::polling(), TRIES_AFTER_THE_END);
+        let mut awaits_expiry = false;
         loop {
             let attempt = self.attempt.as_mut().expect("it was just made");
             let (before, opened) = ((attempt.stage, attempt.sink.cursor), Instant::now());
@@ -68,16 +69,16 @@ impl Driver<'_> {
             // Only a connection that was of use renews our patience, or a fault could repeat for ever.
             let was_useful = before != (attempt.stage, attempt.sink.cursor)
                 || opened.elapsed() > limits::CHANNEL_PING;
+            let is_first_contact = attempt.stage == Stage::Unmet && !awaits_expiry;
+            let is_rejected = matches!(parting, Parting::Rejected(_));
             let (problem, patience) = match parting {
                 Parting::Ended(verdict) => return Ok(Some(Done::Ended(verdict))),
                 Parting::Left => return Ok(Some(Done::Left)),
                 Parting::Interrupted => return Ok(Some(Done::Interrupted)),
                 Parting::Released(reason) => return self.await_release(&lease, &reason).await,
                 Parting::Rejected(problem) => (problem, Duration::ZERO),
-                Parting::Unreachable(problem) if attempt.stage == Stage::Unmet => {
-                    (problem, FIRST_CONTACT)
-                }
-                Parting::Unanswered(problem) if attempt.stage == Stage::Unmet => {
+                Parting::Unreachable(problem) if is_first_contact => (problem, FIRST_CONTACT),
+                Parting::Unanswered(problem) if is_first_contact => {
                     (problem, limits::CHANNEL_SILENCE)
                 }
                 Parting::Broken(problem) if was_useful => {
@@ -92,7 +93,10 @@ impl Driver<'_> {
             };
             let is_hopeless = backoff.elapsed() >= patience;
             if self.still_holds(&lease, &mut backoff).await? {
-                ensure!(!is_hopeless, problem);
+                if is_hopeless {
+                    awaits_expiry = is_first_contact && !is_rejected && self.blames(&lease).await;
+                    ensure!(awaits_expiry, problem);
+                }
                 continue;
             }
             let has_ended = matches!(&self.view.state, JobState::Ended { verdict, .. } if stored::has_log(verdict));
@@ -101,6 +105,24 @@ impl Driver<'_> {
             }
             tries_left -= 1;
         }
+    }
+
+    /// Whether a box that has never answered is at fault, and not our path to the fleet. The job is
+    /// then placed again when its lease expires. If that brings the same box, waiting did not help.
+    async fn blames(&mut self, lease: &Lease) -> bool {
+        let box_id = &lease.box_id;
+        if self.unreachable.replace(box_id.clone()).as_ref() == Some(box_id) {
+            return false;
+        }
+        let reached = unless_signalled(self.run.fleet.reaches_another_box(box_id)).await;
+        if reached == Some(true) {
+            let part = &self.part;
+            ui::note(format!(
+                "{box_id} does not answer; {part} moves when its lease there expires"
+            ));
+        }
+        // After a signal the job ends as cancelled, and not for this.
+        reached.unwrap_or(true)
     }
 
     /// The box's word can arrive before the API has its report.
@@ -117,11 +139,11 @@ impl Driver<'_> {
 
     /// Pauses, and asks whether the lease is still the job's. A signal makes it a no.
     async fn still_holds(&mut self, lease: &Lease, backoff: &mut Backoff) -> Result<bool> {
-        let asked = unless_signalled(async {
+        let ask = async {
             backoff.pause().await;
             self.poll().await
-        });
-        let asked = asked.await;
+        };
+        let asked = unless_signalled(ask).await;
         let has_started = self.attempt.as_ref().is_some_and(|last| last.stage == Stage::Started);
         match asked {
             None => return Ok(false),
