@@ -15,10 +15,12 @@ apt_get() {
 freeze_packages() {
   # Its status is not zero after a mere warning.
   cloud-init status --wait || true
-  systemctl mask --now apt-daily.timer apt-daily-upgrade.timer unattended-upgrades.service
+  # The services too: one that has begun holds a lock for which `apt-get update` does not wait.
+  systemctl mask --now apt-daily{,-upgrade}.{timer,service} unattended-upgrades.service
   snap refresh --hold
   apt_get update
-  apt_get upgrade
+  # A new kernel is a new package.
+  apt_get upgrade --with-new-pkgs
   # It would write a crashed job's memory to the disk.
   apt_get purge 'apport*'
 }

@@ -20,7 +20,7 @@ ARG MISE_VERSION=v2026.9.15
 ARG NODE_VERSION=24.16.0
 ARG PNPM_VERSION=12.31.0
 RUN curl -fsSL https://mise.run | MISE_INSTALL_PATH=/usr/local/bin/mise sh \
-    && mise install-into "node@$NODE_VERSION" /opt/node \
+    && MISE_NODE_NPM_SHIM=false mise install-into "node@$NODE_VERSION" /opt/node \
     && npm install --global "pnpm@$PNPM_VERSION" \
     && chmod -R a+rX /opt/node \
     && rm -rf /root/.cache /root/.local /root/.npm

@@ -73,7 +73,9 @@ fn a_job_gets_a_box_runs_on_it_and_the_idle_box_goes_again() {
     cloud.admit(&mut world);
     world.repo.write("unpushed.txt", "an edit\n");
 
-    let mut run = world.shell(&["--heavy"], "cat unpushed.txt; exit 3").spawn();
+    // Whatever protects the agent, the kernel takes a job first when memory runs out.
+    let script = "grep -qx 1000 /proc/self/oom_score_adj && cat unpushed.txt && exit 3";
+    let mut run = world.shell(&["--heavy"], script).spawn();
     run.wait_for_stderr("in the queue");
     cloud.tick();
     // A doubled tick adds no second box.

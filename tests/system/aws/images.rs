@@ -18,6 +18,8 @@ fn docker_keeps_its_data_on_the_data_disk_and_its_containers_through_a_restart()
     assert_eq!(docker["exec-opts"], json!(["native.cgroupdriver=cgroupfs"]));
     // 512 networks, in a range that is set aside for tests and so is no VPC's.
     assert_eq!(docker["default-address-pools"], json!([{ "base": "198.18.0.0/15", "size": 24 }]));
+    // Under containerd 2 a container would get 1,024 open files, too few for a browser suite.
+    assert_eq!(docker["default-ulimits"]["nofile"]["Soft"], 65536);
     let containerd: toml::Table = host_file("/etc/containerd/config.toml").parse().unwrap();
     assert_eq!(containerd["root"].as_str(), Some("/data/containerd"));
     assert!(read_source("images/host/build.sh").contains("LABEL=testbed-data /data xfs"));
@@ -51,6 +53,19 @@ fn the_agents_unit_spares_supervisors_and_shares_its_mounts() {
             .any(|line| line.contains("systemctl") && line.contains("testbed-agent"))
     );
     assert!(read_source("images/host/test.sh").ends_with("testbed-agent check\n"));
+}
+
+#[test]
+fn the_hosts_services_keep_their_memory_and_their_lives() {
+    for (file, setting) in [
+        ("testbed-agent.service", "OOMScoreAdjust=-900"),
+        ("docker.service.d/testbed.conf", "OOMScoreAdjust=-900"),
+        ("containerd.service.d/testbed.conf", "OOMScoreAdjust=-999"),
+        ("system.slice.d/testbed.conf", "MemoryMin=768M"),
+    ] {
+        let unit = host_file(&format!("/etc/systemd/system/{file}"));
+        assert!(unit.lines().any(|line| line == setting), "{file}");
+    }
 }
 
 #[test]
