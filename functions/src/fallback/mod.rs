@@ -135,7 +135,10 @@ impl Fallback {
         )?;
         ensure!(
             self.infisical.is_some() || recipe.steps.iter().all(|step| step.grants.is_empty()),
-            Problem::plain("it needs secrets, and the stack has no GitHubInfisicalIdentity")
+            Problem::new(
+                "it needs secrets, and the stack has no GitHubInfisicalIdentity",
+                "set that in stack.toml, and deploy"
+            )
         );
 
         // Of repeated requests only one moves the job, and so only one starts a run.
@@ -150,17 +153,14 @@ impl Fallback {
             run: None,
             kept_until: now + self.control.policy.history,
         };
-        match self
-            .start(&github, &branch, &call, handover)
-            .await
-            .map_err(anyhow::Error::downcast::<Problem>)
-        {
-            Err(Ok(problem)) => {
+        let started = self.start(&github, &branch, &call, handover).await;
+        match started.context("cannot start the fallback workflow") {
+            Err(refusal) if refusal.is::<Problem>() => {
+                let problem = Problem::of(&refusal);
                 self.control.end_away(&call.job, Outcome::Lost { problem }).await.map(drop)
             }
-            // The run may have started all the same. If not, the deadline ends the job.
-            Err(Err(unknown)) => Err(unknown),
-            Ok(()) => Ok(()),
+            // After any other error the run may have started. If not, the deadline ends the job.
+            other => other,
         }
     }
 

@@ -250,7 +250,9 @@ fn a_job_has_one_run_and_one_outcome_whatever_github_does() {
     }
 
     team.github.facts().dispatch_status = Some(StatusCode::FORBIDDEN);
-    team.start("fails", &[]).finish().exits(125).says("GitHub answered 403");
+    let refused = team.start("fails", &[]).finish();
+    refused.exits(125).says("cannot start the fallback workflow: GitHub answered 403 Forbidden");
+    refused.says("hint: store a token with Actions (read and write)");
 }
 
 #[test]
