@@ -39,16 +39,14 @@ impl AutoScaling {
 
     async fn both(&self) -> Result<Vec<(Group, AutoScalingGroup)>> {
         let request = self.client.describe_auto_scaling_groups();
-        let reply = request.set_auto_scaling_group_names(Some(self.names.to_vec())).send().await;
-        let reply = reply.context("cannot describe the groups")?;
+        let request = request.set_auto_scaling_group_names(Some(self.names.to_vec()));
+        // A page may be short, however few groups there are.
+        let all = request.into_paginator().items().send().try_collect().await;
+        let all = all.context("cannot describe the groups")?;
         let find = |group| {
-            let mut found = reply.auto_scaling_groups().iter();
-            let found =
-                found.find(|found| found.auto_scaling_group_name() == Some(self.name(group)));
-            Ok((
-                group,
-                found.with_context(|| format!("there is no group {}", self.name(group)))?.clone(),
-            ))
+            let name = self.name(group);
+            let found = all.iter().find(|found| found.auto_scaling_group_name() == Some(name));
+            Ok((group, found.with_context(|| format!("there is no group {name}"))?.clone()))
         };
         [Group::Heavy, Group::Light].into_iter().map(find).collect()
     }

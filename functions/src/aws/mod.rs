@@ -70,7 +70,6 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
     pub async fn control(&self) -> Result<Control> {
         let config = testbed_protocol::aws::config().await;
         let region = config.region().context("AWS_REGION is not set")?;
-        let bucket = self.optional("TESTBED_BUCKET").map(|name| format!("s3://{name}/{region}"));
         let names = [self.required("TESTBED_HEAVY_GROUP")?, self.required("TESTBED_LIGHT_GROUP")?];
         Ok(Control {
             table: Table::new((&config).into(), self.required("TESTBED_TABLE")?),
@@ -83,7 +82,7 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
             clock: Box::new(Timestamp::now),
             policy: self.policy()?,
             secrets: self.secrets()?,
-            bucket: bucket.unwrap_or_default(),
+            bucket: format!("s3://{}/{region}", self.required("TESTBED_BUCKET")?),
         })
     }
 }

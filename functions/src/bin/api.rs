@@ -8,7 +8,6 @@ use testbed_functions::aws::{self, Environment};
 async fn main() -> Result<(), lambda_http::Error> {
     aws::init_logging();
     let environment = Environment::of_process();
-    environment.required("TESTBED_BUCKET")?;
     let control = Arc::new(environment.control().await?);
     lambda_http::run(aws::api_service(control, environment.required("TESTBED_BOX_ROLE")?)).await
 }

@@ -118,6 +118,14 @@ async fn groups_are_read_by_name_and_zone_rebalancing_is_suspended_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn groups_are_found_behind_an_empty_page() {
+    let empty = answer("DescribeAutoScalingGroups", "<NextToken>more</NextToken>");
+    let script = Script::new([empty, described()]);
+    assert_eq!(script.groups().describe().await.unwrap().len(), 2);
+    assert!(script.requests()[1].contains("NextToken=more"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn growth_and_the_image_use_the_configured_names() {
     let parameter = json!({ "Parameter": { "Value": "ami-2" } }).to_string();
     let script = Script::new([answer("SetDesiredCapacity", ""), (200, parameter)]);
