@@ -24,6 +24,9 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      # Ubuntu denies users the namespaces in which local mode runs its jobs.
+      - if: runner.os == 'Linux'
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       - run: cargo fmt --all --check
       - run: cargo clippy --locked --all-targets ${{ matrix.packages }} -- -D warnings
