@@ -1,7 +1,9 @@
 # The whole of testbed on AWS. `cargo xtask deploy` builds and deploys it: see docs/deploying.md.
 # Intrinsic functions are in their long form, because local mode and the tests read this as plain YAML.
 AWSTemplateFormatVersion: "2010-09-09"
-Transform: [AWS::LanguageExtensions, AWS::Serverless-2016-10-31]
+# Not AWS::LanguageExtensions: it blanks the references of a resource whose condition is false, and SAM
+# then gives the absent fallback an API of its own.
+Transform: AWS::Serverless-2016-10-31
 Description: testbed runs commands on disposable boxes against the caller's worktree
 
 Parameters:
@@ -229,8 +231,11 @@ Resources:
     Properties:
       Auth: { EnableIamAuthorizer: true, DefaultAuthorizer: AWS_IAM }
 
+  # Every function waits for the image (the scaler by way of the groups). So they change together,
+  # when boxes of their version can be had, and not at all if the build fails.
   ApiFunction:
     Type: AWS::Serverless::Function
+    DependsOn: [Image]
     Metadata: { BuildMethod: rust-cargolambda, BuildProperties: { Binary: api } }
     Properties:
       CodeUri: functions
@@ -453,18 +458,9 @@ Resources:
     Properties:
       GroupDescription: The boxes of testbed
       VpcId: { Fn::If: [OwnVpc, Ref: Vpc, Ref: VpcId] }
-
-  Fn::ForEach::Callers:
-    - Cidr
-    - Ref: AllowedCidrs
-    - AgentPortFrom&{Cidr}:
-        Type: AWS::EC2::SecurityGroupIngress
-        Properties:
-          GroupId: { Fn::GetAtt: [BoxSecurityGroup, GroupId] }
-          IpProtocol: tcp
-          FromPort: 7443
-          ToPort: 7443
-          CidrIp: { Ref: Cidr }
+      # `cargo xtask deploy` repeats this rule for each further range.
+      SecurityGroupIngress:
+        - { IpProtocol: tcp, FromPort: 7443, ToPort: 7443, CidrIp: { Fn::Select: [0, Ref: AllowedCidrs] } }
 
   # It asks for no market: spot comes from the light group's own policy.
   LaunchTemplate:
@@ -593,6 +589,8 @@ Resources:
       ParentImage:
         Fn::Sub: arn:${AWS::Partition}:imagebuilder:${AWS::Region}:aws:image/ubuntu-server-24-lts-x86/x.x.x
       Components: [ComponentArn: { Ref: ImageComponent }]
+      # By these `cargo xtask deploy` finds the AMIs of earlier recipes, those that failed their test too.
+      AmiTags: { "testbed:stack": { Ref: AWS::StackName }, "testbed:recipe": { Ref: ImageVersion } }
       AdditionalInstanceConfiguration: { SystemsManagerAgent: { UninstallAfterBuild: false } }
       # The smallest disks that a box may have. Each grows to its volume at boot.
       BlockDeviceMappings:
@@ -689,13 +687,15 @@ Resources:
         PipelineExecutionStartCondition: EXPRESSION_MATCH_ONLY
         AutoDisablePolicy: { FailureCount: 10 }
 
-  # Runs the pipeline when the stack is made, and whenever the recipe changes.
+  # Runs the pipeline when the stack is made, and whenever the recipe changes. It has no
+  # DeletionSettings, with which a rollback would delete the AMI that the parameter names.
   Image:
     Type: AWS::ImageBuilder::Image
     Properties:
       ImagePipelineExecutionSettings:
         DeploymentId: { Fn::GetAtt: [ImagePipeline, DeploymentId] }
         OnUpdate: true
+      Tags: { "testbed:owner": stack }
 
   ImageLifecycleRole:
     Type: AWS::IAM::Role
@@ -707,6 +707,8 @@ Resources:
       ManagedPolicyArns:
         - Fn::Sub: arn:${AWS::Partition}:iam::aws:policy/service-role/EC2ImageBuilderLifecycleExecutionPolicy
 
+  # For the weekly builds. It keeps the newest image of every recipe, so a deploy removes those of
+  # earlier ones.
   ImageLifecycle:
     Type: AWS::ImageBuilder::LifecyclePolicy
     Properties:
@@ -718,12 +720,15 @@ Resources:
       PolicyDetails:
         - Action: { Type: DELETE, IncludeResources: { Amis: true, Snapshots: true } }
           Filter: { Type: AGE, Value: 14, Unit: DAYS, RetainAtLeast: 1 }
+          # The next deploy must still find the image that is a resource of this stack.
+          ExclusionRules: { TagMap: { "testbed:owner": stack } }
 
   # ---- Fallback to GitHub's runners
 
   FallbackFunction:
     Type: AWS::Serverless::Function
     Condition: HasFallback
+    DependsOn: [Image]
     Metadata: { BuildMethod: rust-cargolambda, BuildProperties: { Binary: fallback } }
     Properties:
       CodeUri: functions

@@ -1,5 +1,5 @@
-//! `template.yaml` as CloudFormation would see it for some parameters: conditions applied, loops
-//! unrolled, and every reference replaced by a made-up name or ARN.
+//! `template.yaml` as CloudFormation would see it for some parameters: conditions applied, and
+//! every reference replaced by a made-up name or ARN.
 
 use std::collections::BTreeMap;
 
@@ -49,21 +49,12 @@ impl Stack {
                 }
             });
         let mut stack = Self { parameters: parameters.collect(), template, resources: Map::new() };
-        stack.add(&stack.template["Resources"].clone(), "");
+        let declared = stack.template["Resources"].as_object().unwrap().iter();
+        stack.resources = declared
+            .filter(|(_, resource)| resource.get("Condition").is_none_or(|name| stack.holds(name)))
+            .map(|(id, resource)| (id.clone(), stack.resolve(resource)))
+            .collect();
         stack
-    }
-
-    fn add(&mut self, resources: &Value, suffix: &str) {
-        for (id, resource) in resources.as_object().unwrap() {
-            if id.starts_with("Fn::ForEach::") {
-                for item in self.resolve(&resource[1]).as_array().unwrap() {
-                    self.parameters.insert(text(&resource[0]), item.clone());
-                    self.add(&resource[2], &text(item));
-                }
-            } else if resource.get("Condition").is_none_or(|name| self.holds(name)) {
-                self.resources.insert(format!("{id}{suffix}"), self.resolve(resource));
-            }
-        }
     }
 
     /// A resource's properties.

@@ -144,17 +144,12 @@ fn user_data_holds_the_region_and_the_endpoint_and_nothing_else() {
 #[test]
 fn only_the_agents_port_is_open_and_only_to_the_listed_ranges() {
     let stack = Stack::new(&[]);
-    let rule = |cidr: &str| json!({ "GroupId": "BoxSecurityGroup.GroupId", "IpProtocol": "tcp", "FromPort": 7443, "ToPort": 7443, "CidrIp": cidr });
-    assert_eq!(
-        stack.all("EC2::SecurityGroupIngress"),
-        [&rule("192.0.2.0/24"), &rule("198.51.100.7/32")]
-    );
-    assert!(
-        stack
-            .all("EC2::SecurityGroup")
-            .iter()
-            .all(|group| group.get("SecurityGroupIngress").is_none())
-    );
+    // The deploy repeats the rule for the other ranges.
+    let rule =
+        json!({ "IpProtocol": "tcp", "FromPort": 7443, "ToPort": 7443, "CidrIp": "192.0.2.0/24" });
+    let groups = json!(stack.all("EC2::SecurityGroup"));
+    assert_eq!(each(&groups, "/SecurityGroupIngress"), json!([[rule], null]));
+    assert!(stack.all("EC2::SecurityGroupIngress").is_empty());
     assert_eq!(launch_data(&stack)["SecurityGroupIds"], json!(["BoxSecurityGroup.GroupId"]));
     assert!(launch_data(&stack).get("KeyName").is_none());
     assert!(stack.template["Parameters"]["AllowedCidrs"].get("Default").is_none());
@@ -234,7 +229,7 @@ fn boxes_start_from_the_parameter_that_the_first_build_makes() {
 }
 
 #[test]
-fn the_image_is_built_weekly_and_on_change_tested_and_tidied_away() {
+fn the_image_is_built_and_tested_weekly_and_on_change() {
     let stack = Stack::new(&[]);
     let pipeline = stack.get("ImagePipeline");
     assert_eq!(pipeline["Schedule"]["ScheduleExpression"], "cron(0 3 ? * sun *)");
@@ -242,9 +237,6 @@ fn the_image_is_built_weekly_and_on_change_tested_and_tidied_away() {
     assert_eq!(pipeline["ImageTestsConfiguration"]["ImageTestsEnabled"], true);
     assert_eq!(stack.get("Image")["ImagePipelineExecutionSettings"]["OnUpdate"], true);
     assert_eq!(["ImageComponent", "ImageRecipe"].map(|id| &stack.get(id)["Version"]), ["1.2.3"; 2]);
-    let tidy = &stack.get("ImageLifecycle")["PolicyDetails"][0];
-    assert_eq!(tidy["Action"]["IncludeResources"], json!({ "Amis": true, "Snapshots": true }));
-    assert_eq!(tidy["Filter"]["RetainAtLeast"], 1);
 
     let data = text(&stack.get("ImageComponent")["Data"]);
     assert!(data.len() < 16_000);
@@ -255,6 +247,31 @@ fn the_image_is_built_weekly_and_on_change_tested_and_tidied_away() {
         phases[1]["steps"][0]["inputs"]["commands"],
         json!(["bash /opt/testbed/host/test.sh"])
     );
+}
+
+#[test]
+fn old_images_go_but_never_one_that_is_needed() {
+    let stack = Stack::new(&[]);
+    let tidy = &stack.get("ImageLifecycle")["PolicyDetails"][0];
+    assert_eq!(tidy["Action"]["IncludeResources"], json!({ "Amis": true, "Snapshots": true }));
+    assert_eq!(tidy["Filter"]["RetainAtLeast"], 1);
+    let owned = json!({ "testbed:owner": "stack" });
+    assert_eq!([&tidy["ExclusionRules"]["TagMap"], &stack.get("Image")["Tags"]], [&owned; 2]);
+    assert!(stack.get("Image").get("DeletionSettings").is_none());
+    assert_eq!(
+        stack.get("ImageRecipe")["AmiTags"],
+        json!({ "testbed:stack": "testbed", "testbed:recipe": "1.2.3" })
+    );
+}
+
+#[test]
+fn no_function_changes_before_the_new_image_is_there() {
+    let stack = Stack::new(&[]);
+    for id in ["ApiFunction", "FallbackFunction"] {
+        assert_eq!(stack.resources[id]["DependsOn"], json!(["Image"]));
+    }
+    // The scaler's role names the groups, whose launch template waits for the image.
+    assert!(stack.template["Resources"]["ScalerRole"].to_string().contains("${HeavyGroup}"));
 }
 
 #[test]
@@ -277,6 +294,8 @@ fn only_ec2_becomes_a_box_and_only_one_subject_becomes_the_workflow() {
 #[test]
 fn the_fallback_and_githubs_provider_are_optional() {
     let without = Stack::new(&[("GitHubRepository", "")]);
+    // After AWS::LanguageExtensions, SAM would give the absent function an API of its own.
+    assert_eq!(without.template["Transform"], "AWS::Serverless-2016-10-31");
     assert!(!without.resources.keys().any(|id| id.contains("GitHub") || id.contains("Fallback")));
     let shared = Stack::new(&[("CreateGitHubProvider", "false")]);
     assert!(shared.all("IAM::OIDCProvider").is_empty());

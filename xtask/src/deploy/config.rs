@@ -1,6 +1,7 @@
 //! `stack.toml`, checked against the template before anything is built.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -9,10 +10,10 @@ use serde_json::Value;
 
 /// Parameters that the deploy works out.
 const DERIVED: [&str; 3] = ["Grants", "ImageBucket", "ImageVersion"];
-/// A Lambda's whole environment holds 4 KB.
-const GRANTS_BYTES: usize = 3000;
-/// Leaves room for the suffixes of the names that are made from it.
-const NAME_BYTES: usize = 32;
+/// A Lambda's whole environment holds 4 KiB, measured as JSON: the grants' quotes count twice.
+const GRANTS_BYTES: usize = 2400;
+/// What a bucket's name has room for, beside the account and the region.
+pub const NAME_BYTES: usize = 28;
 
 pub type Parameters = BTreeMap<String, String>;
 
@@ -90,20 +91,19 @@ impl Config {
                 "`{min}` is above `{max}`"
             );
         }
-        // The template names each range's rule by its digits.
-        let mut rules = BTreeMap::new();
+        let mut ranges = BTreeSet::new();
         for range in parameters["AllowedCidrs"].split(',') {
-            if let Some(other) = rules.insert(range.replace(['.', '/'], ""), range) {
-                bail!(
-                    "`AllowedCidrs` has {other} and {range}, whose digits are the same: drop one, or write it as two halves"
-                );
-            }
+            ensure!(
+                is_range(range),
+                "`AllowedCidrs` has {range:?}: write a range as 203.0.113.0/24 or 203.0.113.7/32"
+            );
+            ensure!(ranges.insert(range), "`AllowedCidrs` has {range} twice");
         }
         let grants = serde_json::to_string(&self.grants)?;
+        let size = serde_json::to_string(&grants)?.len();
         ensure!(
-            grants.len() <= GRANTS_BYTES,
-            "the grants take {} bytes and the limit is {GRANTS_BYTES}: name callers by pattern",
-            grants.len()
+            size <= GRANTS_BYTES,
+            "the grants take {size} bytes and the limit is {GRANTS_BYTES}: name callers by pattern"
         );
         ensure!(
             self.grants.is_empty() || !parameters["InfisicalIdentity"].is_empty(),
@@ -112,6 +112,16 @@ impl Config {
         parameters.insert("Grants".into(), grants);
         Ok(parameters)
     }
+}
+
+/// EC2 would widen `203.0.113.7/24` to its whole network without a word.
+fn is_range(range: &str) -> bool {
+    let parsed = range.split_once('/').and_then(|(address, prefix)| {
+        Some((address.parse::<Ipv4Addr>().ok()?, prefix.parse::<u32>().ok()?))
+    });
+    parsed.is_some_and(|(address, prefix)| {
+        prefix <= 32 && address.to_bits().trailing_zeros() >= 32 - prefix
+    })
 }
 
 pub fn number(parameters: &Parameters, name: &str) -> Result<u32> {
@@ -136,7 +146,7 @@ pub mod tests {
                          path = '/'\nprojects = ['shop']\ncallers = ['*']\n";
 
     fn parameters(text: &str) -> Result<Parameters> {
-        Config::parse(text)?.parameters(&crate::deploy::template()?)
+        Config::parse(text)?.parameters(&crate::deploy::template::load()?)
     }
 
     /// The example's parameters, with one of them changed.
@@ -156,14 +166,33 @@ pub mod tests {
     }
 
     #[test]
+    fn the_largest_grants_leave_room_for_the_rest_of_the_environment() {
+        let template = crate::deploy::template::load().unwrap();
+        let levels = [
+            &template["Globals"]["Function"],
+            &template["Resources"]["FallbackFunction"]["Properties"],
+        ];
+        let variables = levels.map(|level| level["Environment"]["Variables"].as_object().unwrap());
+        let size = |(name, value): (&String, &Value)| {
+            // An id has 36 bytes, and a name that is made from the stack's up to 64.
+            let is_parameter = template["Parameters"].get(text(&value["Ref"])).is_some();
+            let value = "x".repeat(if is_parameter { 36 } else { 64 });
+            format!("{name:?}:{value:?},").len()
+        };
+        let rest: usize = variables.into_iter().flatten().map(size).sum();
+        assert!(rest + GRANTS_BYTES <= 4096, "{rest}");
+    }
+
+    #[test]
     fn a_mistake_is_named() {
         let good = format!("{HEAD}AllowedCidrs = ['10.0.0.0/8']\n");
         for (text, says) in [
             (HEAD.to_owned(), "set `AllowedCidrs`"),
-            (
-                format!("{HEAD}AllowedCidrs = ['10.1.11.0/24', '10.11.1.0/24']"),
-                "digits are the same",
-            ),
+            (format!("{HEAD}AllowedCidrs = []"), "write a range"),
+            (good.replace("/8", ""), "write a range"),
+            (good.replace("/8", "/33"), "write a range"),
+            (good.replace("0/8", "7/8"), "write a range"),
+            (good.replace("/8'", "/8', '10.0.0.0/8'"), "10.0.0.0/8 twice"),
             (good.replace("testbed", "Testbed"), "`name` takes"),
             (format!("{good}HeavyMaks = 1"), "`HeavyMaks` is not a parameter"),
             (format!("{good}ImageVersion = '1.0.0'"), "`ImageVersion` is not a parameter"),
@@ -172,7 +201,7 @@ pub mod tests {
             (format!("{good}{GRANT}"), "need the parameter `InfisicalIdentity`"),
             (format!("{good}{}", GRANT.replace("callers", "caller")), "unknown field `caller`"),
             (format!("{good}{}", GRANT.replace('*', "[")), "error parsing glob"),
-            (format!("{good}{}", GRANT.repeat(40)), "the limit is 3000"),
+            (format!("{good}{}", GRANT.repeat(22)), "the limit is 2400"),
         ] {
             let error = format!("{:#}", parameters(&text).unwrap_err());
             assert!(error.contains(says), "no {says:?} in {error:?}");

@@ -1,4 +1,5 @@
-//! The inputs of the boxes' image, packed, and the version that follows from them.
+//! The boxes' image: its packed inputs, the version that follows from them, and the AMIs that this
+//! version leaves behind.
 //!
 //! Image Builder never changes a component or recipe, so the version must change exactly when
 //! something that goes into them does.
@@ -9,7 +10,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::config::Parameters;
+use super::account::Account;
+use super::config::{Parameters, text};
 use crate::process::root;
 
 /// The same files give the same bytes, whatever their times and owners.
@@ -53,16 +55,60 @@ pub fn version(packed: &[u8], template: &Value, parameters: &Parameters) -> Stri
     parts.join(".")
 }
 
+/// Removes the AMIs of other versions, with their snapshots. A box that runs needs neither.
+pub fn remove_outdated(account: &Account, version: &str) -> Result<()> {
+    let stack = &account.config.name;
+    let parameter = format!("/imagebuilder/{stack}/box");
+    let found = account.aws(&["ssm", "get-parameter", "--name", &parameter])?;
+    let published = found["Parameter"]["Value"].as_str().context("no image is published")?;
+    let filter = format!("Name=tag:testbed:stack,Values={stack}");
+    let images = account.aws(&["ec2", "describe-images", "--owners=self", "--filters", &filter])?;
+    for id in outdated(&images, version, published) {
+        eprintln!("removing the outdated image {id}");
+        let image = format!("--image-id={id}");
+        account.aws(&["ec2", "deregister-image", "--delete-associated-snapshots", &image])?;
+    }
+    Ok(())
+}
+
+/// After a rollback, the published image can be of another version.
+fn outdated(images: &Value, version: &str, published: &str) -> Vec<String> {
+    let is_other = |tag: &Value| tag["Key"] == "testbed:recipe" && tag["Value"] != version;
+    let images = images["Images"].as_array().into_iter().flatten();
+    images
+        .filter(|image| image["Tags"].as_array().is_some_and(|tags| tags.iter().any(is_other)))
+        .map(|image| text(&image["ImageId"]))
+        .filter(|id| id != published)
+        .collect()
+}
+
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::deploy::config::tests::example;
+
+    #[test]
+    fn only_images_of_other_versions_are_outdated_and_never_the_published_one() {
+        let image = |id: &str, key: &str, value: &str| {
+            let tag = json!({ "Key": key, "Value": value });
+            json!({ "ImageId": id, "Tags": [tag] })
+        };
+        let images = json!({ "Images": [
+            image("old", "testbed:recipe", "1.0.0"),
+            image("published", "testbed:recipe", "3.0.0"),
+            image("current", "testbed:recipe", "2.0.0"),
+            image("somebody's copy", "testbed:stack", "testbed"),
+        ]});
+        assert_eq!(outdated(&images, "2.0.0", "published"), ["old"]);
+    }
 
     #[test]
     fn the_version_follows_what_goes_into_the_image_and_nothing_else() {
         let folder = tempfile::tempdir().unwrap();
         let agent = folder.path().join("agent");
-        let template = crate::deploy::template().unwrap();
+        let template = crate::deploy::template::load().unwrap();
         let of = |content: &str, template: &Value, name: &str, value: &str| {
             fs::write(&agent, content).unwrap();
             version(&pack(&agent, None).unwrap(), template, &example(name, value))

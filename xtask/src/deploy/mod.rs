@@ -1,19 +1,21 @@
 //! `cargo xtask deploy`. The stack does not change before its change set and cost were agreed to.
 
+mod account;
 mod config;
 mod cost;
 mod image;
 mod stack;
+mod template;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use config::Config;
-use serde_json::Value;
-use stack::Stack;
 
-use crate::process::{Run, command, root};
+use self::account::Account;
+use self::config::Config;
+use self::stack::Stack;
+use crate::process::{Run, command};
 use crate::release;
 
 #[derive(clap::Args)]
@@ -31,28 +33,31 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let config = Config::load(&args.config)?;
-    let mut template = template()?;
+    let mut template = template::load()?;
     let mut parameters = config.parameters(&template)?;
     let cost = cost::table(&parameters)?;
     require("aws", &["--version"], "the AWS CLI")?;
-    let stack = Stack::sign_in(&config)?;
+    let account = Account::sign_in(&config)?;
     let programs = args.prebuilt.map_or_else(build, Ok)?;
 
     let scratch = tempfile::tempdir()?;
-    let (inputs, packaged) =
-        (scratch.path().join("inputs.tar"), scratch.path().join("template.json"));
+    let inputs = scratch.path().join("inputs.tar");
     let packed =
         image::pack(&programs.join("testbed-agent/bootstrap"), config.warm_store.as_deref())?;
-    parameters.insert("ImageBucket".into(), stack.bucket());
+    parameters.insert("ImageBucket".into(), account.bucket());
     let version = image::version(&packed, &template, &parameters);
+    parameters.insert("ImageVersion".into(), version.clone());
     fs::write(&inputs, packed)?;
-    stack.ensure_bucket()?;
-    stack.upload(&format!("images/{version}.tar"), &inputs)?;
-    parameters.insert("ImageVersion".into(), version);
-    upload_functions(&stack, &programs, &mut template)?;
+    account.ensure_bucket()?;
+    account.upload(&format!("images/{version}.tar"), &inputs)?;
+
+    let packaged = scratch.path().join("template.json");
+    template::upload_functions(&mut template, &account, &programs)?;
+    template::admit_callers(&mut template, &parameters);
     fs::write(&packaged, template.to_string())?;
 
-    let place = format!("{} in account {}, {}", config.name, stack.account, config.region);
+    let stack = Stack(&account);
+    let place = format!("{} in account {}, {}", config.name, account.id, config.region);
     if let Some(change_set) = stack.plan(&packaged, &parameters)? {
         eprintln!("\nchanges to {place}:\n  {}\n\n{cost}", change_set.changes.join("\n  "));
         if !(args.yes || agreed()?) {
@@ -63,6 +68,9 @@ pub fn run(args: Args) -> Result<()> {
         stack.apply(&change_set)?;
     } else {
         eprintln!("{place} is up to date");
+    }
+    if let Err(error) = image::remove_outdated(&account, &version) {
+        eprintln!("warning: cannot remove outdated images; the next deploy tries again: {error:#}");
     }
 
     let (endpoint, others): (Vec<_>, Vec<_>) =
@@ -75,11 +83,6 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn template() -> Result<Value> {
-    let text = fs::read_to_string(root().join("template.yaml"))?;
-    serde_yaml_ng::from_str(&text).context("cannot read template.yaml")
-}
-
 fn require(program: &str, args: &[&str], what: &str) -> Result<()> {
     ensure!(command(program, args).succeeds(), "cannot run `{program}`: install {what}");
     Ok(())
@@ -88,25 +91,6 @@ fn require(program: &str, args: &[&str], what: &str) -> Result<()> {
 fn build() -> Result<PathBuf> {
     require("cargo-lambda", &["lambda", "--version"], "it, as with `pip install cargo-lambda`")?;
     release::for_aws(&std::env::var("PATH")?)
-}
-
-/// Points each function at its uploaded code, in place of the source that `sam build` would use.
-fn upload_functions(stack: &Stack, programs: &Path, template: &mut Value) -> Result<()> {
-    let resources =
-        template["Resources"].as_object_mut().context("the template has no resources")?;
-    for resource in resources.values_mut() {
-        let Some(name) = resource["Metadata"]["BuildProperties"]["Binary"].as_str() else {
-            continue;
-        };
-        // The program and not its zip, which holds a time.
-        let program = programs.join(name).join("bootstrap");
-        let bytes =
-            fs::read(&program).with_context(|| format!("cannot read {}", program.display()))?;
-        let key = format!("functions/{name}-{}.zip", blake3::hash(&bytes));
-        resource["Properties"]["CodeUri"] =
-            stack.upload(&key, &program.with_extension("zip"))?.into();
-    }
-    Ok(())
 }
 
 fn agreed() -> Result<bool> {

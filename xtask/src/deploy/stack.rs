@@ -1,4 +1,4 @@
-//! One stack in one account and region, through the `aws` program.
+//! The stack in CloudFormation: its change sets, its outputs, and why a deploy failed.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -6,61 +6,28 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::config::{Config, Parameters, text};
-use crate::process::{Run, command};
+use super::account::Account;
+use super::config::{Parameters, text};
 
 /// Twice what an image build is allowed, for the rollback.
 const PATIENCE: Duration = Duration::from_hours(4);
 
-pub struct Stack<'a> {
-    config: &'a Config,
-    pub account: String,
-}
+pub struct Stack<'a>(pub &'a Account<'a>);
 
 pub struct ChangeSet {
+    /// The flag that names it.
     id: String,
+    creates: bool,
     /// One line for each resource.
     pub changes: Vec<String>,
 }
 
-impl<'a> Stack<'a> {
-    pub fn sign_in(config: &'a Config) -> Result<Self> {
-        let mut stack = Self { config, account: String::new() };
-        let identity = stack.aws(&["sts", "get-caller-identity"]);
-        let identity =
-            identity.context("no AWS credentials; run `aws sso login`, or set AWS_PROFILE")?;
-        stack.account = text(&identity["Account"]);
-        Ok(stack)
-    }
-
-    /// Holds what is deployed. It is outside the stack, which is made from it, and it must stay:
-    /// each weekly image build reads it.
-    pub fn bucket(&self) -> String {
-        format!("{}-deploy-{}-{}", self.config.name, self.account, self.config.region)
-    }
-
-    pub fn ensure_bucket(&self) -> Result<()> {
-        if self.s3api(&["head-bucket"]).is_err() {
-            self.aws(&["s3", "mb", &format!("s3://{}", self.bucket())])?;
-        }
-        Ok(())
-    }
-
-    /// A key names its content, so one that exists is not sent again.
-    pub fn upload(&self, key: &str, file: &Path) -> Result<String> {
-        if self.s3api(&["head-object", "--key", key]).is_err() {
-            eprintln!("uploading {key}");
-            let body = std::path::absolute(file)?;
-            self.s3api(&["put-object", "--key", key, "--body", &body.to_string_lossy()])?;
-        }
-        Ok(format!("s3://{}/{key}", self.bucket()))
-    }
-
+impl Stack<'_> {
     /// `None` if nothing would change.
     pub fn plan(&self, template: &Path, parameters: &Parameters) -> Result<Option<ChangeSet>> {
         let kind = match self.describe()?.map(|stack| text(&stack["StackStatus"])).as_deref() {
             None | Some("REVIEW_IN_PROGRESS") => "CREATE",
-            Some("ROLLBACK_COMPLETE") => bail!(
+            Some("CREATE_FAILED" | "ROLLBACK_COMPLETE") => bail!(
                 "the first deploy of this stack failed; delete it (see docs/deploying.md) and deploy again"
             ),
             Some(_) => "UPDATE",
@@ -86,6 +53,7 @@ impl<'a> Stack<'a> {
         let changes = described["Changes"].as_array().into_iter().flatten();
         let change_set = ChangeSet {
             id,
+            creates: kind == "CREATE",
             changes: changes.map(|change| line(&change["ResourceChange"])).collect(),
         };
         if described["Status"] == "CREATE_COMPLETE" {
@@ -104,14 +72,22 @@ impl<'a> Stack<'a> {
     }
 
     pub fn apply(&self, change_set: &ChangeSet) -> Result<()> {
-        self.cloudformation("execute-change-set", &[&change_set.id])?;
-        let stack = settled("StackStatus", || self.describe()?.context("the stack is gone"))?;
+        // Rolling back a first deploy would delete the log that says why its image build failed.
+        let rollback =
+            if change_set.creates { "--disable-rollback" } else { "--no-disable-rollback" };
+        self.cloudformation("execute-change-set", &[&change_set.id, rollback])?;
+        let stack = settled("StackStatus", || self.describe()?.context("the stack is gone"))
+            .context("CloudFormation carries on unwatched; deploy again once it has ended")?;
         let status = text(&stack["StackStatus"]);
         if matches!(status.as_str(), "CREATE_COMPLETE" | "UPDATE_COMPLETE") {
             return Ok(());
         }
         let events = self.cloudformation("describe-stack-events", &["--max-items=500"])?;
-        bail!("the deploy ended in {status}:\n{}", failures(&events).join("\n"))
+        bail!(
+            "the deploy ended in {status}:\n{}\nimage builds log to /aws/imagebuilder/{}-box",
+            failures(&events).join("\n"),
+            self.0.config.name
+        )
     }
 
     pub fn outputs(&self) -> Result<Vec<(String, String)>> {
@@ -131,19 +107,8 @@ impl<'a> Stack<'a> {
     }
 
     fn cloudformation(&self, verb: &str, args: &[&str]) -> Result<Value> {
-        self.aws(&[&["cloudformation", verb, "--stack-name", &self.config.name], args].concat())
-    }
-
-    /// Bucket names are global: should a stranger hold ours, nothing is sent to it.
-    fn s3api(&self, args: &[&str]) -> Result<Value> {
-        let bucket = ["--bucket", &self.bucket(), "--expected-bucket-owner", &self.account];
-        self.aws(&[&["s3api"], args, &bucket].concat())
-    }
-
-    /// What it prints, or null if that is not JSON.
-    fn aws(&self, args: &[&str]) -> Result<Value> {
-        let mut aws = command("aws", &["--output=json", "--region", &self.config.region]);
-        Ok(serde_json::from_str(&aws.args(args).read()?).unwrap_or_default())
+        let stack = ["cloudformation", verb, "--stack-name", &self.0.config.name];
+        self.0.aws(&[&stack, args].concat())
     }
 }
 
@@ -156,7 +121,7 @@ fn settled(field: &str, describe: impl Fn() -> Result<Value>) -> Result<Value> {
         if !status.ends_with("_IN_PROGRESS") && !status.ends_with("_PENDING") {
             return Ok(described);
         }
-        ensure!(start.elapsed() < PATIENCE, "still {status}; CloudFormation carries on without us");
+        ensure!(start.elapsed() < PATIENCE, "it is still {status}");
         if status != shown {
             eprintln!("{status}");
             shown = status;
