@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use bollard::Docker;
 use bollard::query_parameters::{
-    InspectImageOptions, ListContainersOptions, PruneContainersOptionsBuilder, PruneImagesOptions,
+    InspectImageOptions, ListContainersOptions, ListImagesOptions, PruneContainersOptionsBuilder,
     RemoveImageOptions,
 };
 use tokio::runtime::Handle;
@@ -34,15 +34,15 @@ impl OwnDocker {
         let unowned = HashMap::from([("label!", vec![BOX_LABEL])]);
         let unowned = PruneContainersOptionsBuilder::new().filters(&unowned).build();
         let containers = docker.prune_containers(Some(unowned)).await;
-        let images = docker.prune_images(None::<PruneImagesOptions>).await;
+        let images = remove_nameless(&docker).await;
         containers.context("cannot remove stopped containers")?;
-        images.map(drop).context("cannot remove dangling images")
+        images.context("cannot remove dangling images")
     }
 
     /// Says whether the image is gone.
     async fn remove(&self, image: &str) -> Result<bool> {
         let docker = self.sandboxes.docker().await?;
-        // Its pull failed, or it was dangling.
+        // Its pull failed.
         let Some(id) = id_of(&docker, image).await? else { return Ok(true) };
         // By id: an image may have several names, and Docker would take one from an image in use.
         let all = ListContainersOptions { all: true, ..Default::default() };
@@ -57,6 +57,21 @@ impl OwnDocker {
         docker.remove_image(image, None::<RemoveImageOptions>, None).await?;
         Ok(true)
     }
+}
+
+/// Docker's own prune would also take an image that is named by its digest alone, as a pinned one is.
+async fn remove_nameless(docker: &Docker) -> Result<()> {
+    for image in docker.list_images(None::<ListImagesOptions>).await? {
+        if image.repo_tags.iter().chain(&image.repo_digests).all(|name| name.starts_with("<none>"))
+        {
+            match docker.remove_image(&image.id, None::<RemoveImageOptions>, None).await {
+                // A container has it.
+                Err(error) if has_status(&error, 409) => {}
+                removed => drop(removed?),
+            }
+        }
+    }
+    Ok(())
 }
 
 async fn id_of(docker: &Docker, image: &str) -> Result<Option<String>> {

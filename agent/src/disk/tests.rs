@@ -1,13 +1,17 @@
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
+use bollard::models::ImageSummary;
 use clap::Parser;
 use serde_json::json;
 use testbed_protocol::limits::MIB;
 
 use super::*;
+use crate::Verb;
 use crate::sandbox::testing;
+use crate::settings::Settings;
 
 /// Files named for their age in hours.
 struct Files(PathBuf);
@@ -77,6 +81,12 @@ async fn what_is_in_use_or_cannot_be_removed_is_passed_over() {
     assert_eq!(swept(1, &[1, 98, 99]).await, [98, 99]);
 }
 
+fn settings(flags: &[&str]) -> Settings {
+    let flags = [&["run", "--image=job:1", "--postgres-image=db:1"], flags].concat();
+    let Verb::Run(settings) = Verb::parse_from(flags) else { unreachable!() };
+    settings
+}
+
 /// What a sweep of a full disk changes in Docker, for an agent with these further flags.
 async fn swept_docker(flags: &[&str]) -> Vec<String> {
     let dir = tempfile::tempdir().unwrap();
@@ -97,6 +107,19 @@ async fn swept_docker(flags: &[&str]) -> Vec<String> {
         }
         if request.starts_with("GET /containers/json?all=true") {
             return (200, json!([{ "ImageID": "running" }]));
+        }
+        if request == "GET /images/json" {
+            let listed = |id: &str, tags: &[&str], digests: &[&str]| ImageSummary {
+                id: id.into(),
+                repo_tags: tags.iter().map(ToString::to_string).collect(),
+                repo_digests: digests.iter().map(ToString::to_string).collect(),
+                ..Default::default()
+            };
+            let pinned = listed("pinned", &[], &["pinned@sha256:00"]);
+            return (
+                200,
+                json!([listed("baked", &["baked:1"], &[]), pinned, listed("dangling", &[], &[])]),
+            );
         }
         sender.send(request.to_owned()).unwrap();
         (200, if request.starts_with("DELETE") { json!([]) } else { json!({}) })
@@ -123,11 +146,9 @@ async fn swept_docker(flags: &[&str]) -> Vec<String> {
     }
     sandboxes.image_digest("used-again:1").await.unwrap();
 
-    let flags = [&["run", "--image=job:1", "--postgres-image=db:1"], flags].concat();
-    let crate::Verb::Run(settings) = crate::Verb::parse_from(flags) else { unreachable!() };
     fs::write(dir.path().join("ballast"), "more than the budget").unwrap();
     let full = Scope::Budget { folder: dir.path().into(), bytes: 1 };
-    let guard = Guard::new(full, Vec::new(), OwnDocker::of(&settings, &sandboxes));
+    let guard = Guard::new(full, Vec::new(), OwnDocker::of(&settings(flags), &sandboxes));
     // A volume is known to be full before the sweep has measured anything.
     guard.spent.store(1, Ordering::Relaxed);
     guard.sweep().await;
@@ -140,7 +161,7 @@ async fn pulled_images_go_oldest_first_but_not_the_boxs_own_nor_those_in_use() {
         swept_docker(&[]).await,
         [
             r#"POST /containers/prune?filters={"label!":["testbed.box"]}"#,
-            "POST /images/prune",
+            "DELETE /images/dangling",
             "DELETE /images/acme/old:1",
             "DELETE /images/new:1",
         ]
@@ -150,4 +171,30 @@ async fn pulled_images_go_oldest_first_but_not_the_boxs_own_nor_those_in_use() {
 #[tokio::test]
 async fn local_mode_takes_nothing_from_the_users_docker() {
     assert_eq!(swept_docker(&["--socket=api.sock", "--box-id=heavy-1"]).await, [""; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Docker: cargo xtask test-full"]
+async fn docker_gives_up_a_pulled_image_once_its_last_container_has_gone() {
+    let dir =
+        tempfile::tempdir_in(std::env::var("TESTBED_LAB_XFS").expect("the lab is up")).unwrap();
+    let sandboxes = testing::sandboxes(dir.path()).await;
+    let docker =
+        |args: &[&str]| Command::new("docker").args(args).output().unwrap().status.success();
+    let name = format!("pulled-{:x}", fastrand::u64(..));
+    let image = format!("acme/{name}");
+    assert!(docker(&["create", "--name", &name, "--network=none", "testbed-lab/busybox", "true"]));
+    assert!(docker(&["commit", &name, &image]) && docker(&["rm", &name]));
+    assert!(docker(&["create", "--name", &name, "--network=none", &image, "true"]));
+    sandboxes.pulled().note_pull(&image);
+    let mark = dir.path().join(format!("jobs/.pulled/acme+{name}:latest"));
+    fs::File::open(mark).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+
+    let own = OwnDocker::of(&settings(&[]), &sandboxes).unwrap();
+    let item = own.evictable().unwrap().pop().unwrap();
+    let evict = || tokio::task::block_in_place(|| own.evict(&item).unwrap());
+    assert!(!evict());
+    assert!(docker(&["rm", &name]));
+    assert!(evict() && !docker(&["image", "inspect", &image]));
+    assert_eq!(own.evictable().unwrap(), []);
 }
