@@ -40,14 +40,18 @@ struct Config {
 struct Preset {
     run: String,
     image: Option<String>,
-    #[serde(default, with = "humantime_serde")]
-    timeout: Option<Duration>,
+    #[serde(default = "default_timeout", with = "testbed_protocol::duration")]
+    timeout: Duration,
     #[serde(default)]
     postgres: bool,
     #[serde(default)]
     docker: bool,
     #[serde(default)]
     secrets: Vec<String>,
+}
+
+fn default_timeout() -> Duration {
+    limits::DEFAULT_TIMEOUT
 }
 
 /// The stack's choices for what a config leaves open.
@@ -105,7 +109,6 @@ impl Recipe {
             Ok(Step { name: name.into(), script: script.into(), seconds, grants })
         };
         let setup = &config.setup;
-        let timeout = chosen.timeout.unwrap_or(limits::DEFAULT_TIMEOUT);
         let steps = [
             setup
                 .enabled
@@ -114,7 +117,7 @@ impl Recipe {
                 .before
                 .as_ref()
                 .map(|before| step("`before`", before, setup.timeout, &chosen.secrets)),
-            Some(step("the command", &chosen.run, timeout, &chosen.secrets)),
+            Some(step("the command", &chosen.run, chosen.timeout, &chosen.secrets)),
         ];
         let recipe = Self {
             image: chosen.image.as_ref().or(config.image.as_ref()).unwrap_or(&images.job).clone(),
@@ -202,6 +205,7 @@ mod tests {
     fn what_a_runner_cannot_do_is_refused() {
         for (config, says) in [
             ("presets = ", "is broken"),
+            ("presets.e2e = { run = 'a', timeout = '18446744073709551615s 1000ms' }", "is broken"),
             ("presets.unit.run = 'a'", "no preset `e2e`"),
             ("presets.e2e = { run = 'a', docker = true }", "Docker"),
             ("presets.e2e = { run = 'a', secrets = ['production'] }", "grant `production`"),

@@ -173,7 +173,8 @@ fn a_preset_runs_on_a_runner_and_its_verdict_comes_home() {
 #[ignore = "needs the emulators and the built functions: cargo xtask test-full"]
 fn anything_but_a_preset_on_a_pushed_commit_waits_for_a_box_and_is_told_why() {
     let team = Team::new();
-    team.waits_for_a_box(team.start("fails", &[]), "has no workflow testbed-fallback.yml");
+    let why = "has no workflow testbed-fallback.yml on its default branch; run `testbed init";
+    team.waits_for_a_box(team.start("fails", &[]), why);
     let team = team.with_workflow();
     let (world, repo) = (&team.world, &team.world.repo);
     assert!(repo.path(WORKFLOW).exists());
