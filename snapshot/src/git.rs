@@ -285,6 +285,7 @@ mod tests {
             let is_digit = "0123456789abcdef".contains(last);
             assert_eq!(parse(format!("{:039}{last}", 0)).is_some(), is_digit, "{last:?}");
         }
+        assert_eq!(parse("x".repeat(40)), None);
         let formats = [0, 39, 40, 41, 64].map(|length| parse("a".repeat(length)));
         assert_eq!(
             formats,

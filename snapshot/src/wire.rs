@@ -8,11 +8,14 @@ use std::io::{self, BufRead, Read, Write};
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use testbed_protocol::limits::FILES;
 
 const BLOCK_BYTES: usize = 1 << 20;
-/// Enough for a hash of every file of the largest tree.
-const MESSAGE_BYTES: u64 = 40 * testbed_protocol::limits::FILES;
+const MESSAGE_BYTES: u64 = 40 * FILES;
 const LEVEL: i32 = 1;
+
+// A box may ask for every file of the largest tree at once.
+const _: () = assert!(MESSAGE_BYTES > blake3::OUT_LEN as u64 * FILES);
 
 pub struct Wire<P> {
     pipe: P,

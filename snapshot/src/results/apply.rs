@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use blake3::Hash;
-use testbed_protocol::limits::KIB;
+use testbed_protocol::limits::{KIB, PATH_BYTES};
 
 use super::home::{Draft, Home, Present};
 use super::{Globs, Purpose, Record, count};
@@ -21,6 +21,7 @@ use crate::wire::{Wire, pump};
 use crate::{FORMAT, Worktree, record};
 
 const RECORD_BYTES: u64 = 64 * KIB;
+const _: () = assert!(RECORD_BYTES > PATH_BYTES as u64 + KIB);
 /// Names tried for the job's version of a file.
 const COPIES: u32 = 100;
 

@@ -189,6 +189,12 @@ fn git_status_in_the_job_reads_only_what_changed_and_misses_nothing() {
 }
 
 #[test]
+fn the_index_is_read_whatever_padding_its_names_need() {
+    let world = World::new("for i in $(seq 9); do echo $i > $(printf %0${i}d 0); done");
+    assert_eq!(world.job().sh("git diff-files --name-only; git ls-files | wc -l").trim(), "9");
+}
+
+#[test]
 fn many_commits_do_not_leave_many_packs() {
     let world = World::new("git checkout -qb side");
     world.repo.sh("git branch main");

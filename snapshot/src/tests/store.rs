@@ -139,6 +139,24 @@ fn a_workspace_belongs_to_the_job() {
 }
 
 #[test]
+fn a_workspace_is_given_to_another_user_or_not_made() {
+    let mut world = World::new("echo x > a");
+    world.store = Store::open(&world.path("store"), Some((1234, 4321))).unwrap();
+    let workspace = world.empty_folder();
+    let made = world.sync().0.copy_to(&workspace);
+    assert_eq!(made.is_ok(), rustix::process::geteuid().is_root());
+    assert_eq!(made.is_ok(), workspace.metadata().unwrap().uid() == 1234);
+}
+
+#[test]
+fn an_idle_project_goes_whole() {
+    let world = World::new("echo x > a");
+    world.sync();
+    evict_all(&world);
+    assert_eq!(world.store.evictable().unwrap(), []);
+}
+
+#[test]
 fn eviction_spares_what_a_job_uses_also_after_a_restart() {
     let mut world = World::new("echo x > a");
     world.repo.write("big", noise(1, 1_000_000));
