@@ -4,52 +4,52 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use testbed_protocol::api::{Group, SlotSpec};
-use testbed_protocol::{Kind, SlotId, limits};
+use testbed_protocol::{Kind, SlotId, duration, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
     /// How long every slot of a kind must have been busy before a waiting job adds boxes.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub busy_for: Duration,
     /// How long a box above the minimum may have no job.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub idle_for: Duration,
     /// How long a new box counts as coming. It is replaced if it has not registered by then.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub boot_within: Duration,
     /// How many boxes of a group are replaced at a time.
     pub replace_at_once: u32,
 
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub heartbeat: Duration,
     /// A box that has been silent this long gets no job.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub silent_after: Duration,
     /// A silent box is lost after this long, if most of three or more boxes are heard.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub lost_after: Duration,
     /// The same, if some box or waiting job is heard.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub lost_in_doubt: Duration,
     /// The same, if nobody is heard, as when the API is down.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub lost_in_outage: Duration,
 
     /// How long a lease waits for its caller to connect.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub connect_within: Duration,
     /// How often the head of the queue polls. Those behind it poll more slowly.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub poll: Duration,
     /// A waiting job that has not polled for this long is passed over.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub waiter_silent_after: Duration,
     /// A waiting job that has not polled for this long is ended.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub waiter_gone_after: Duration,
     /// How long ended jobs and the scaler's decisions are kept.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub history: Duration,
 
     /// The memory of a heavy slot.
