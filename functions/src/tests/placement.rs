@@ -5,7 +5,9 @@ use testbed_protocol::api::Group::{Heavy as OnDemand, Light as Spot};
 use testbed_protocol::api::*;
 use testbed_protocol::{Outcome, Verdict, limits};
 
+use super::world::scene::Scene;
 use super::world::*;
+use crate::Policy;
 use crate::model::Stage;
 
 #[tokio::test(start_paused = true)]
@@ -121,4 +123,19 @@ async fn a_job_that_is_always_refused_ends() {
     assert!(
         matches!(world.outcome("a"), Some(Outcome::Lost { problem }) if problem.message == "box i-1 refused the job: no")
     );
+}
+
+#[test]
+fn a_box_is_usable_until_it_is_silent_and_only_after_a_heartbeat_later_than_its_refusal() {
+    let policy = Policy::default();
+    let mut scene = Scene::new(&policy);
+    let [id] = scene.add(OnDemand);
+    scene.edit(&id, |host| host.sick_at = Some(epoch()));
+    assert_eq!(scene.fleet().slots(Heavy).count(), 0);
+    scene.pass(1);
+    scene.quiet.insert(id.to_string());
+    for (seconds, slots) in [(29, 1), (1, 0)] {
+        scene.pass(seconds);
+        assert_eq!(scene.fleet().slots(Heavy).count(), slots);
+    }
 }

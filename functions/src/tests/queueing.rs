@@ -6,9 +6,12 @@ use testbed_protocol::Kind::{Heavy, Light};
 use testbed_protocol::Outcome;
 use testbed_protocol::api::*;
 
+use super::world::scene::Scene;
 use super::world::*;
+use crate::Policy;
 use crate::api::Caller;
 use crate::model::Stage;
+use crate::scaler::Outlook;
 
 /// The position, the milliseconds to the next poll, and the reason.
 fn place(view: JobView) -> (u32, u128, String) {
@@ -121,6 +124,55 @@ async fn only_those_who_may_be_next_poll_fast() {
         500,
         "a newer worktree with none running is ahead"
     );
+}
+
+#[test]
+fn the_longer_the_queue_the_longer_a_place_holds() {
+    let policy = Policy::default();
+    for (waiting, job, millis) in [(100, "j10", 2500), (101, "j10", 5000), (500, "j500", 300_000)] {
+        let mut scene = Scene::new(&policy);
+        scene.queue(Heavy, waiting);
+        let place = scene.fleet().place_in_line(&job.parse().unwrap(), Heavy, Outlook::CanGrow);
+        assert_eq!(place.stale_at, epoch() + Duration::from_millis(millis), "of {waiting}");
+    }
+}
+
+#[test]
+fn a_waiter_is_told_to_poll_four_times_before_it_would_be_passed_over() {
+    let policy = Policy { poll: Duration::from_mins(1), ..Policy::default() };
+    let mut scene = Scene::new(&policy);
+    scene.queue(Heavy, 1);
+    let place = scene.fleet().place_in_line(&"j1".parse().unwrap(), Heavy, Outlook::CanGrow);
+    assert_eq!(place.poll_after, Duration::from_secs(5));
+    scene.quiet.insert("j1".into());
+    for (seconds, waiting) in [(19, 1), (1, 0)] {
+        scene.pass(seconds);
+        assert_eq!(scene.fleet().waiting(Heavy).count(), waiting);
+    }
+}
+
+#[test]
+fn a_box_that_has_come_up_since_the_last_tick_ends_a_stall() {
+    let policy = Policy::default();
+    let mut scene = Scene::new(&policy);
+    let [id] = scene.add(Group::Heavy);
+    scene.occupy(&id, Heavy);
+    scene.queue(Heavy, 1);
+    let place = scene.fleet().place_in_line(&"j2".parse().unwrap(), Heavy, Outlook::Stalled);
+    assert_eq!((place.reason.as_str(), place.stranded), ("1 of 1 heavy slots busy", false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tick_fills_a_slot_that_nobody_handed_over_and_plans_for_those_who_are_left() {
+    let world = World::new();
+    let host = world.add(Group::Heavy).await;
+    world.from(&host, heartbeat(Some("no Docker".into()), vec![])).await.unwrap();
+    for job in ["a", "b", "c"] {
+        world.claim(job, Heavy).await;
+    }
+    world.from(&host, heartbeat(None, vec![])).await.unwrap();
+    let metrics = world.tick().await;
+    assert_eq!((metrics.running_jobs, metrics.waiting_jobs), (1, 2));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,9 +1,11 @@
 //! Each condition of the table, with what it must refuse.
 
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::world::World;
 use super::world::wire::Fault;
+use crate::leases::Tries;
 use crate::table::{Commit, Record, Stored, Write};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,18 +61,46 @@ async fn a_commit_outlasts_each_fault_and_knows_its_own_write() {
     for fault in Fault::ALL {
         for keys in [&["a"][..], &["a", "b"]] {
             let world = World::new();
-            world.wire.state().next_write = Some(fault);
-            let writes: Vec<_> = keys.iter().map(|key| Write::create(&note(key, 1))).collect();
-            assert_eq!(
-                world.control.table.commit(&writes).await.unwrap(),
-                Commit::Applied,
-                "{fault:?}"
-            );
-            assert_eq!(
-                (notes(&world).await.len(), world.wire.state().next_write),
-                (keys.len(), None)
-            );
+            let (creations, created): (Vec<_>, Vec<_>) =
+                keys.iter().map(|key| Stored::create(note(key, 1))).unzip();
+            let changes = created.iter().map(|old| old.replace(&note(&old.0, 2))).collect();
+            for (writes, value) in [(creations, 1), (changes, 2)] {
+                world.wire.state().next_write = Some(fault);
+                let commit = world.control.table.commit(&writes).await.unwrap();
+                assert_eq!((commit, world.wire.state().next_write), (Commit::Applied, None));
+                let expected: Vec<_> = keys.iter().map(|key| note(key, value)).collect();
+                assert_eq!(notes(&world).await, expected, "{fault:?}");
+            }
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loser_pauses_for_up_to_twice_as_long_each_time_and_then_gives_up() {
+    fastrand::seed(1);
+    let limits = [0, 4, 8, 16, 32, 64, 128, 256, 256, 256, 256, 256];
+    let mut longest = limits.map(|_| 0);
+    for _ in 0..50 {
+        let mut tries = Tries::default();
+        for longest in &mut longest {
+            let start = Instant::now();
+            tries.next().await.unwrap();
+            *longest = start.elapsed().as_millis().max(*longest);
+        }
+        let error = tries.next().await.unwrap_err();
+        assert_eq!(error.to_string(), "the records changed under 12 tries in a row");
+    }
+    let near = |(longest, limit): (&u128, u128)| (limit * 3 / 4..=limit).contains(longest);
+    assert!(longest.iter().zip(limits).all(near), "{longest:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_single_put_is_not_billed_as_a_transaction() {
+    let world = World::new();
+    for (keys, transactions) in [(&["a"][..], 0), (&["b", "c"], 1)] {
+        let writes: Vec<_> = keys.iter().map(|key| Write::create(&note(key, 1))).collect();
+        assert!(world.control.table.commit(&writes).await.unwrap().applied());
+        assert_eq!(world.wire.state().transactions, transactions);
     }
 }
 
@@ -99,13 +129,11 @@ async fn the_engine_keeps_its_table_on_disk_and_sweeps_only_what_has_expired() {
 
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("table.db");
-    let beat = |id: &str, at| {
+    let beat = |id: &str, days_old: u64| {
+        let at = jiff::Timestamp::now() - std::time::Duration::from_hours(days_old * 24);
         Write::overwrite(&Beat::new(id.parse().unwrap(), Default::default(), &[], at))
     };
-    let writes = [
-        beat("old", jiff::Timestamp::now() - jiff::SignedDuration::from_hours(8 * 24)),
-        beat("new", jiff::Timestamp::now()),
-    ];
+    let writes = [beat("old", 8), beat("new", 6)];
     assert!(Engine::open(&path).unwrap().table().commit(&writes).await.unwrap().applied());
     let engine = Engine::open(&path).unwrap();
     assert_eq!(engine.table().list::<Beat>().await.unwrap().len(), 2);

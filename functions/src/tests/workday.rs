@@ -7,14 +7,11 @@ use std::time::Duration;
 use testbed_protocol::api::{Group, Hold};
 use testbed_protocol::{BoxId, Kind};
 
-use super::world::cloud::empty;
-use super::world::{claim, epoch, register};
+use super::world::epoch;
+use super::world::scene::Scene;
 use crate::Policy;
-use crate::fleet::Fleet;
-use crate::model::{Agent, Beat, BoxRecord, Job, age};
-use crate::scaler::Observed;
-use crate::scaler::plan::{Step, plan};
-use crate::scaler::watch::Watch;
+use crate::model::{Job, age};
+use crate::scaler::plan::Step;
 use crate::table::Stored;
 
 const DAYS: u64 = 30;
@@ -70,8 +67,7 @@ impl Agenda {
 struct Day<'a> {
     rule: Rule,
     agenda: Agenda,
-    observed: Observed<'a>,
-    watch: Watch,
+    scene: Scene<'a>,
     /// The queued jobs, with their arrivals and lengths.
     jobs: Vec<(Job, u64, u64)>,
     grown_at: Option<u64>,
@@ -83,42 +79,21 @@ impl Day<'_> {
     /// From an empty fleet until it is empty again.
     fn run(&mut self) {
         let mut before = 0;
-        while let Some(((second, number), happening)) = self.agenda.0.pop_first() {
+        while let Some(((second, _), happening)) = self.agenda.0.pop_first() {
             self.box_seconds += (second - before) * self.boxes();
             before = second;
-            let fleet = &mut self.observed.fleet;
-            fleet.now = epoch() + Duration::from_secs(second);
+            let now = epoch() + Duration::from_secs(second);
+            self.scene.fleet().now = now;
             match happening {
                 Happening::Arrives { kind, runs_for } => {
-                    let job = Job::new(
-                        claim(&format!("w{number}"), kind),
-                        String::new(),
-                        vec![],
-                        fleet.now,
-                    );
-                    fleet.waiters.push(Stored::unwritten(job.waiter(fleet.now)));
+                    let job = self.scene.job(kind);
+                    self.scene.fleet().waiters.push(Stored::unwritten(job.waiter(now)));
                     self.jobs.push((job, second, runs_for));
                 }
                 Happening::Ends(id, hold) => {
-                    let host = fleet.boxes.iter_mut().find(|host| host.id == id).unwrap();
-                    let mut freed = (**host).clone();
-                    freed.free(&hold, fleet.now).unwrap();
-                    *host = Stored::unwritten(freed);
+                    assert!(self.scene.edit(&id, |host| host.free(&hold, now).is_some()));
                 }
-                Happening::Boots(id, group) => {
-                    let call = register(None);
-                    let agent =
-                        Agent { address: call.address, certificate: call.certificate, ami: None };
-                    fleet
-                        .beats
-                        .insert(id.clone(), Beat::new(id.clone(), call.vitals, &[], fleet.now));
-                    fleet.boxes.push(Stored::unwritten(BoxRecord::new(
-                        id,
-                        group,
-                        Some(agent),
-                        fleet.now,
-                    )));
-                }
+                Happening::Boots(id, group) => self.scene.register(&id, group),
                 Happening::Tick => self.tick(second),
             }
             self.dispatch(second);
@@ -128,11 +103,11 @@ impl Day<'_> {
     }
 
     fn boxes(&self) -> u64 {
-        self.observed.groups.iter().map(|group| group.live.len() as u64).sum()
+        self.scene.observed.groups.iter().map(|group| group.live.len() as u64).sum()
     }
 
     fn dispatch(&mut self, second: u64) {
-        let fleet = &mut self.observed.fleet;
+        let fleet = self.scene.fleet();
         for kind in [Kind::Heavy, Kind::Light] {
             while fleet.waiting(kind).next().is_some()
                 && let waiter = fleet.line(kind)[0].waiter.clone()
@@ -155,7 +130,7 @@ impl Day<'_> {
 
     /// As the polls of the waiting jobs would, a moment after one of them has earned a box.
     fn wake_the_scaler(&mut self, second: u64) {
-        let fleet = &mut self.observed.fleet;
+        let fleet = self.scene.fleet();
         fleet.now += fleet.policy.busy_for;
         for kind in [Kind::Heavy, Kind::Light] {
             let newest = fleet.waiting(kind).map(|waiter| waiter.since).max();
@@ -171,38 +146,35 @@ impl Day<'_> {
     }
 
     fn tick(&mut self, second: u64) {
-        self.watch.update(&self.observed);
-        let actions = plan(&self.observed, &self.watch).actions;
-        let Observed { fleet, groups, .. } = &mut self.observed;
+        let actions = self.scene.plan().actions;
         for action in &actions {
             match action.step {
-                Step::Grow { group, mut desired } => {
-                    let view = groups.iter_mut().find(|view| view.group == group).unwrap();
+                Step::Grow { group, desired } => {
+                    let mut added = desired - self.scene.group(group).desired;
                     if self.rule == Rule::OneEveryTwoMinutes {
                         if self.grown_at.is_some_and(|at| second < at + 120) {
                             continue;
                         }
-                        desired = view.desired + 1;
+                        added = 1;
                     }
                     self.grown_at = Some(second);
-                    for _ in std::mem::replace(&mut view.desired, desired)..desired {
-                        let id: BoxId = format!("i-{}", self.agenda.1).parse().unwrap();
-                        view.live.push(id.clone());
+                    for _ in 0..added {
+                        let id = self.scene.launch(group);
                         self.agenda.add(second + BOOT, Happening::Boots(id, group));
                     }
                 }
                 Step::Retire { ref id, shrink: true } => {
+                    let groups = &mut self.scene.observed.groups;
                     let view = groups.iter_mut().find(|view| view.live.contains(id)).unwrap();
                     view.live.retain(|other| other != id);
                     view.desired -= 1;
-                    fleet.boxes.retain(|host| host.id != *id);
+                    self.scene.fleet().boxes.retain(|host| host.id != *id);
                 }
                 _ => panic!("nothing is wrong, and yet: {action:?}"),
             }
         }
         if self.rule == Rule::Backlog && !actions.is_empty() {
-            self.watch.update(&self.observed);
-            let again = plan(&self.observed, &self.watch).actions;
+            let again = self.scene.plan().actions;
             assert!(again.is_empty(), "planning again after {actions:?} gives {again:?}");
         }
     }
@@ -220,14 +192,13 @@ fn simulate(rule: Rule, policy: Policy, heavy_share: f64, heavy_max: u32) -> (f6
     };
     let (mut waits, mut box_seconds) = (Vec::new(), 0);
     for seed in 0..DAYS {
-        let fleet =
-            Fleet { policy, now: epoch(), boxes: vec![], beats: BTreeMap::new(), waiters: vec![] };
-        let groups = vec![empty(Group::Heavy, heavy_max), empty(Group::Light, 4)];
+        let mut scene = Scene::new(policy);
+        scene.observed.image = None;
+        scene.group(Group::Heavy).max = heavy_max;
         let mut day = Day {
             rule,
             agenda: Agenda::of_day(seed, heavy_share),
-            observed: Observed { fleet, groups, image: None },
-            watch: Watch::default(),
+            scene,
             jobs: Vec::new(),
             grown_at: None,
             waits: Vec::new(),

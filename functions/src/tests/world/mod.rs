@@ -3,6 +3,7 @@
 
 pub mod cloud;
 pub mod ledger;
+pub mod scene;
 pub mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -37,6 +37,7 @@ pub struct State {
     /// The most items in a page.
     pub page: Option<u32>,
     pub calls: u64,
+    pub transactions: u64,
     pub items_read: u64,
     pub ledger: Ledger,
     gate: Option<Gate>,
@@ -93,6 +94,9 @@ impl Wire {
         let operation = operation(&request);
         let mut body = String::from_utf8(request.body().bytes().unwrap().to_vec()).unwrap();
         let write = matches!(operation, "PutItem" | "TransactWriteItems");
+        // The engine is always consistent, so it would hide a read that forgot to ask.
+        let consistent = body.contains("\"ConsistentRead\":true");
+        assert!(write || consistent || body.contains("\"IndexName\""), "{body} may read stale");
         let held = |gate: &mut Gate| {
             write && body.contains(&format!(r#""pk":{{"S":"{}"}}"#, gate.partition))
         };
@@ -102,6 +106,7 @@ impl Wire {
             gate.opened.await.unwrap();
         }
         sleep(self.latency()).await;
+        self.state().transactions += u64::from(operation == "TransactWriteItems");
         let lost = || ConnectorError::io("the connection was reset".into());
         let fault = self.fault(write);
         match fault {
