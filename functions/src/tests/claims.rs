@@ -1,12 +1,15 @@
 //! A job's way through the API.
 
+use axum::http::Request;
+use serde_json::json;
 use testbed_protocol::Kind::{Heavy, Light};
 use testbed_protocol::api::Group::{Heavy as OnDemand, Light as Spot};
 use testbed_protocol::api::*;
-use testbed_protocol::{Digest, Generation, Outcome, Problem, limits};
+use testbed_protocol::{Digest, Generation, Outcome, Problem, VERSION, limits};
+use tower::ServiceExt;
 
 use super::world::*;
-use crate::api::{Caller, Handle};
+use crate::api::{Caller, Handle, local_service};
 use crate::table::Record;
 
 #[tokio::test(start_paused = true)]
@@ -49,6 +52,28 @@ async fn leases_follow_an_agent_that_restarts_at_another_address() {
             world.start(held.hold.job.as_str()).await,
             Lease { address, certificate, ..held }
         );
+    }
+    world.finish(&world.start("running").await).await;
+    assert_eq!(world.run("later", Light).await.address, address);
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_the_local_socket_a_box_names_itself_and_all_others_are_the_user() {
+    let world = World::new();
+    world.add(OnDemand).await;
+    let post = async |path: &str, box_id: Option<&str>, body: String| {
+        let mut request = Request::post(path).header(VERSION_HEADER, VERSION.to_string());
+        if let Some(id) = box_id {
+            request = request.header(LOCAL_BOX_HEADER, id);
+        }
+        let service = local_service(world.control.clone(), "ada".into());
+        service.oneshot(request.body(body).unwrap()).await.unwrap().status().as_u16()
+    };
+    assert_eq!(post(Claim::PATH, None, json!(claim("a", Heavy)).to_string()).await, 200);
+    assert_eq!(world.job("a").caller, "ada");
+    for (box_id, status) in [(Some("i-1"), 200), (Some("no id"), 403), (None, 403)] {
+        let beat = json!(heartbeat(None, vec![])).to_string();
+        assert_eq!(post(Heartbeat::PATH, box_id, beat).await, status, "{box_id:?}");
     }
 }
 
@@ -144,14 +169,20 @@ async fn no_text_is_too_long_to_store() {
 
 #[tokio::test(start_paused = true)]
 async fn a_grant_is_only_for_its_projects_and_callers() {
-    let rule = |name, environment, projects: &str, callers: &str| serde_json::json!({ "name": name, "project_id": "p", "environment": environment, "path": "/ci", "projects": [projects], "callers": [callers] });
+    let rule = |name, environment, projects: &str, callers: &str| {
+        json!({
+            "name": name, "project_id": "p", "environment": environment, "path": "/ci",
+            "projects": [projects], "callers": [callers],
+        })
+    };
     let grants = [
         rule("ci", "blog-env", "blog", "*"),
         rule("ci", "shop-env", "sh*", "arn:aws:sts::111122223333:assumed-role/Dev/*"),
         rule("other-project", "dev", "shop2", "*"),
         rule("other-caller", "dev", "*", "*/Ops/*"),
     ];
-    let secrets = serde_json::json!({ "url": "https://secrets.example", "identity_id": "id", "grants": grants });
+    let secrets =
+        json!({ "url": "https://secrets.example", "identity_id": "id", "grants": grants });
     let world =
         World::with(|control| control.secrets = Some(serde_json::from_value(secrets).unwrap()));
     let host = world.add(OnDemand).await;

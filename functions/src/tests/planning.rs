@@ -142,3 +142,10 @@ fn a_silent_box_is_lost_early_only_if_over_half_were_heard_in_the_last_15_second
         assert_eq!(given_up, lost, "{prompt} prompt, and one {lag} s late");
     }
 }
+
+#[test]
+fn a_timer_that_overflows_is_refused() {
+    let policy = |text| serde_json::from_value::<Policy>(serde_json::json!({ "idle_for": text }));
+    assert_eq!(policy("1h").unwrap(), Policy::default());
+    assert!(policy("18446744073709551615s 1000ms").is_err());
+}

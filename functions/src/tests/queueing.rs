@@ -126,6 +126,15 @@ async fn only_those_who_may_be_next_poll_fast() {
     );
 }
 
+#[tokio::test(start_paused = true)]
+async fn showing_that_the_caller_is_there_costs_a_poll_one_write() {
+    let world = World::with(|control| control.policy.poll = Duration::from_secs(2));
+    world.claim("a", Heavy).await;
+    let calls = world.wire.state().calls;
+    world.pass(5).await;
+    assert_eq!(world.wire.state().calls - calls, 3);
+}
+
 #[test]
 fn the_longer_the_queue_the_longer_a_place_holds() {
     let policy = Policy::default();

@@ -1,5 +1,6 @@
 //! Late, mistaken and racing writers. Each is refused, and changes nothing.
 
+use futures::future::join_all;
 use testbed_protocol::Kind::{Heavy, Light};
 use testbed_protocol::api::*;
 use testbed_protocol::{BoxId, Digest, Generation, Outcome, SlotId};
@@ -139,6 +140,19 @@ async fn of_two_claims_for_one_slot_the_slower_queues() {
     let (slower, faster) =
         world.wire.race("job", world.claim("a", Heavy), world.claim("b", Heavy)).await;
     assert!(matches!((slower.state, faster.state), (JobState::Queued { .. }, JobState::Leased(_))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_that_loses_twice_gets_its_slot_through_the_queue() {
+    // The losers' pauses are random, and must leave them racing each other.
+    fastrand::seed(1);
+    let world = World::new();
+    world.add(Group::Light).await;
+    world.add(Group::Light).await;
+    world.events();
+    let views = join_all(["a", "b", "c"].map(|job| world.claim(job, Light))).await;
+    assert!(views.iter().all(|view| matches!(view.state, JobState::Leased(_))), "{views:?}");
+    assert_eq!(world.events(), ["Job Queued"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -64,6 +64,18 @@ async fn a_box_that_never_registers_is_replaced_while_a_job_waits_for_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_box_that_never_registers_and_turns_out_to_be_the_minimum_is_replaced() {
+    let world = World::new();
+    world.cloud.state().heavy.desired = 1;
+    world.tick().await;
+    world.cloud.state().next_minimum = Some(1);
+    for (seconds, terminated) in [(600, 0), (60, 1)] {
+        world.tick_after(seconds).await;
+        assert_eq!((world.terminated().len(), world.counts()), (terminated, (1, 0)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_box_that_is_sick_from_birth_is_not_replaced_for_nobody() {
     let world = World::new();
     world.sicken(&world.add(Group::Heavy).await);
