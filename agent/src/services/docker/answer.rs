@@ -33,22 +33,34 @@ impl Proxy {
     /// `seat` is the connection's, and an upgraded stream keeps it.
     pub(super) async fn answer(
         self: Arc<Self>,
-        request: Request<Incoming>,
+        mut request: Request<Incoming>,
         seat: Arc<OwnedSemaphorePermit>,
     ) -> Response {
-        let answer = self.try_answer(request, seat).await;
+        let answer = match self.admit(&request).await {
+            Ok(route) => self.carry_out(route, request, seat).await,
+            Err(refusal) => {
+                // A client that is still sending would meet a broken pipe, and never read why.
+                while let Some(Ok(_)) = request.frame().await {}
+                Err(refusal)
+            }
+        };
         answer.unwrap_or_else(|refusal| {
             self.reply(refusal.status, &json!({ "message": refusal.message }))
         })
     }
 
-    async fn try_answer(
+    async fn admit(&self, request: &Request<Incoming>) -> Result<Route> {
+        let mut route = Route::parse(request.method(), request.uri())?;
+        self.confine(&mut route).await?;
+        Ok(route)
+    }
+
+    async fn carry_out(
         self: &Arc<Self>,
+        route: Route,
         mut request: Request<Incoming>,
         seat: Arc<OwnedSemaphorePermit>,
     ) -> Result<Response> {
-        let mut route = Route::parse(request.method(), request.uri())?;
-        self.confine(&mut route).await?;
         let onward = self.engine.request(route.method.clone(), &route.path()).query(&route.query);
         match route.action {
             Action::Pass | Action::Use(_) | Action::UseExec | Action::Rename | Action::Remove => {

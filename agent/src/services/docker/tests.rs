@@ -5,6 +5,7 @@ use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 use crate::sandbox::{BOX_LABEL, testing};
@@ -102,4 +103,19 @@ async fn one_object_too_many_is_refused_with_the_limit() {
         );
         assert!(full.changes.try_recv().is_err());
     }
+}
+
+#[tokio::test]
+async fn a_client_that_sends_a_large_body_first_still_reads_the_refusal() {
+    let (rig, image) = (Rig::new(0).await, vec![0; 8 << 20]);
+    let socket = rig.dir.path().join("job").join(SOCKET);
+    let mut client = tokio::net::UnixStream::connect(socket).await.unwrap();
+    let length = image.len();
+    let head = format!(
+        "POST /images/load HTTP/1.1\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n"
+    );
+    client.write_all(&[head.as_bytes(), &image].concat()).await.unwrap();
+    let mut answer = String::new();
+    client.read_to_string(&mut answer).await.unwrap();
+    assert!(answer.contains("testbed refuses POST /images/load"), "{answer}");
 }
