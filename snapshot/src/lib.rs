@@ -23,7 +23,7 @@ mod tests;
 mod wire;
 
 pub use blake3::Hash;
-pub use caller::{Progress, ScanOptions, Sent, Snapshot, Worktree};
+pub use caller::{Progress, ScanOptions, Sent, Snapshot, Worktree, pathspecs};
 pub use message::Depth;
 pub use node::{Entry, Mode};
 pub use path::RelPath;

@@ -47,7 +47,7 @@ pub fn qualify(
     })?;
 
     let changes = ["status", "--porcelain", "--untracked-files=normal", "--ignore-submodules=none"];
-    let globs: Vec<_> = checkout.config.include.iter().map(|it| format!(":(glob){it}")).collect();
+    let globs = testbed_snapshot::pathspecs(&checkout.config.include);
     let mut included = vec!["ls-files", "--others", "--ignored", "--exclude-standard", "--"];
     included.extend(globs.iter().map(String::as_str));
     let why_not = if let Some(feature) = box_only {

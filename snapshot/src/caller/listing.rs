@@ -39,11 +39,7 @@ impl<'a> Listing<'a> {
         let others = || Git::at(root).args(["ls-files", "-z", "--others"]);
         let mut searches = vec![others().args(["--exclude-standard"]).spawn()?];
         if !include.is_empty() {
-            // Git lets only a glob without wildcards stand for all that is in a folder.
-            let globs = include.iter().map(|glob| Path::new(glob.trim_start_matches('/')));
-            let globs = globs.flat_map(|glob| [glob.to_owned(), glob.join("**")]);
-            let globs = globs.map(|glob| format!(":(glob){}", glob.display()));
-            searches.push(others().args(["--"]).args(globs).spawn()?);
+            searches.push(others().args(["--"]).args(pathspecs(include)).spawn()?);
         }
         Ok(Self { worktree, root: root.to_owned(), searches })
     }
@@ -106,6 +102,14 @@ impl<'a> Listing<'a> {
         };
         listed.into_iter().map(adopt).collect()
     }
+}
+
+/// The `include` globs, as git takes them.
+pub fn pathspecs(include: &[String]) -> Vec<String> {
+    let globs = include.iter().map(|glob| Path::new(glob.trim_start_matches('/')));
+    // Git lets only a glob without wildcards stand for all that is in a folder.
+    let globs = globs.flat_map(|glob| [glob.to_owned(), glob.join("**")]);
+    globs.map(|glob| format!(":(glob){}", glob.display())).collect()
 }
 
 fn checked(path: Bytes) -> Result<RelPath, Problem> {

@@ -11,6 +11,7 @@ mod state;
 mod worktree;
 
 pub(crate) use cache::Stamp;
+pub use listing::pathspecs;
 pub(crate) use listing::{Listing, Origin};
 pub use scan::ScanOptions;
 pub use send::{Progress, Sent};

@@ -21,6 +21,7 @@ const GRANTS: &str = r#"[
 const ODD_NAME: &str = "a$(touch${IFS}pwned)\"';`id`";
 
 const CONFIG: &str = r#"
+include = ["/packages/*/fixtures"]
 before = "test -z \"$PGHOST\" || psql -qc 'create table made_before ()'"
 [setup]
 run = "test ! -e broken && echo \"installed${TOKEN:-}\" >installed"
@@ -183,6 +184,9 @@ fn anything_but_a_preset_on_a_pushed_commit_waits_for_a_box_and_is_told_why() {
     team.waits_for_a_box(world.testbed(&["run", "--preset", "fails"]).spawn(), "needs --ref");
     team.waits_for_a_box(team.start("fails", &["-e", "A=b"]), "-e needs a box");
     team.waits_for_a_box(team.start("fails", &["--", "more"]), "a further argument needs");
+    repo.write(".git/info/exclude", "fixtures").write("packages/a/fixtures/ignored", "");
+    team.waits_for_a_box(team.start("fails", &[]), "`include` adds files");
+    std::fs::remove_dir_all(repo.path("packages")).unwrap();
     repo.write("untracked", "");
     team.waits_for_a_box(team.start("fails", &[]), "uncommitted changes");
     repo.commit("Not pushed");
