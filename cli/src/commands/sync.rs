@@ -12,7 +12,7 @@ use crate::ui::{self, text};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// List the files that differ from your commit, and send nothing
+    /// List the files whose content is not in your commit, and send nothing
     #[arg(long)]
     dry_run: bool,
 

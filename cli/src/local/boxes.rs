@@ -119,7 +119,7 @@ impl Boxes {
         agent.env_remove("TESTBED_IMAGE").env_remove("TESTBED_POSTGRES_IMAGE");
         agent.args(self.flags.image.iter().map(|image| format!("--image={image}")));
         agent.args(settings.postgres_image.iter().map(|image| format!("--postgres-image={image}")));
-        agent.args(settings.reattach.map(|wait| format!("--reattach={}ms", wait.as_millis())));
+        agent.arg(format!("--reattach={}ms", settings.reattach.as_millis()));
         agent.args(settings.blocked.iter().map(|address| format!("--block={address}")));
         agent.spawn().context("cannot start an agent")
     }

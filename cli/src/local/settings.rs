@@ -8,8 +8,8 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use testbed_functions::{Policy, grants::Secrets};
-use testbed_protocol::Problem;
 use testbed_protocol::api::Group;
+use testbed_protocol::{Problem, limits};
 
 use super::folder::Folder;
 
@@ -75,13 +75,13 @@ impl UpArgs {
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// How often the scaler runs.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "testbed_protocol::duration")]
     pub tick: Duration,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "testbed_protocol::duration")]
     pub idle_stop: Duration,
     /// How long an attached job waits for its caller to come back.
-    #[serde(with = "humantime_serde")]
-    pub reattach: Option<Duration>,
+    #[serde(with = "testbed_protocol::duration")]
+    pub reattach: Duration,
     /// Stands for the AMI: boxes that were started under another value are replaced.
     pub ami: String,
     /// What each box's caches may take.
@@ -100,7 +100,7 @@ impl Default for Settings {
         Self {
             tick: Duration::from_secs(2),
             idle_stop: Duration::from_mins(30),
-            reattach: None,
+            reattach: limits::REATTACH,
             ami: "local".into(),
             budget_mib: 20 << 10,
             volume: None,

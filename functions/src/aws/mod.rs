@@ -46,7 +46,7 @@ impl<F: Fn(&str) -> Option<String>> Environment<F> {
                 let bad = || format!("{name} cannot be {text:?}");
                 *value = match value {
                     Value::Number(_) => text.parse::<u32>().with_context(bad)?.into(),
-                    _ => humantime::parse_duration(&text)
+                    _ => testbed_protocol::duration::parse(&text)
                         .map(|_| text.as_str())
                         .with_context(bad)?
                         .into(),
