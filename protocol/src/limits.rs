@@ -12,7 +12,7 @@ const fn minutes(count: u64) -> Duration {
 
 /// Files in a snapshot.
 pub const FILES: u64 = 1_000_000;
-/// Bytes in a snapshot, history included.
+/// Bytes in a snapshot, and again in the history of one sync.
 pub const TREE_BYTES: u64 = 50 * GIB;
 /// Bytes in a path inside the worktree.
 pub const PATH_BYTES: usize = 3072;
